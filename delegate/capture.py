@@ -1,0 +1,101 @@
+"""From an ExportedProgram to the functional graph that passes work on."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from vkdelegate.partitioner import Blocklist
+from vkdelegate.partitioner.torch_private import get_decompositions
+from vkdelegate.passes.model import Model
+from vkdelegate.runtime.registry import has_op
+from vkdelegate.shaders.errors import Error
+
+aten = torch.ops.aten
+
+# PyTorch has these decompositions but leaves them out of its default table.
+_MORE_DECOMPOSITIONS = (
+    "_batch_norm_no_update _native_batch_norm_legit _native_batch_norm_legit_functional grid_sampler_2d "
+    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d upsample_nearest1d upsample_nearest2d "
+    "upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d lstm gru rnn_relu "
+    "rnn_tanh take nll_loss2d_forward"
+)
+
+
+def _decompositions(blocklist: Blocklist) -> dict[Any, Any]:
+    table = {**get_decompositions([getattr(aten, name) for name in _MORE_DECOMPOSITIONS.split()])}
+    table = {**torch.export.default_decompositions().materialize(), **table}
+    return {operator: how for operator, how in table.items() if not has_op(operator) and not blocklist.blocks_operator(operator)}
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return (id(tensor),)
+    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+
+
+def _with_aliases_as_buffers(exported: ExportedProgram) -> ExportedProgram:
+    """Export lifts a tensor that is both a buffer and a plain attribute as a constant, which may not be mutated."""
+    tensors = {**exported.state_dict, **exported.constants}
+    specs = exported.graph_signature.input_specs
+    buffers = {_identity(tensors[spec.target]): spec.arg.name for spec in specs if spec.kind is InputKind.BUFFER and spec.target}
+    aliases = {
+        spec.arg.name: buffers[key]
+        for spec in specs
+        if spec.kind is InputKind.CONSTANT_TENSOR and spec.target and (key := _identity(tensors[spec.target])) in buffers
+    }
+    if not aliases:
+        return exported
+    mended = copy.copy(exported)
+    mended._graph_module = copy.copy(exported.graph_module)
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(exported.graph, {}))
+    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    for alias, buffer in aliases.items():
+        placeholders[alias].replace_all_uses_with(placeholders[buffer])
+    mended._graph_module.graph = graph
+    return mended
+
+
+def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> Model:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own use of its deprecated pytree classes
+        functional = _with_aliases_as_buffers(exported).run_decompositions(_decompositions(blocklist))
+    graph, signature = functional.graph, functional.graph_signature
+    tensors = {**functional.state_dict, **functional.constants}
+    model = Model(functional.graph_module, precision, functional.range_constraints, functional.call_spec)
+
+    by_target: dict[str | None, fx.Node] = {}
+    distinct: dict[tuple[Any, ...], fx.Node] = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            model.inputs.append(by_target.setdefault(spec.arg.name, node))
+        elif spec.target and isinstance(tensor := tensors[spec.target], torch.Tensor):
+            # Tied weights become one.
+            first = by_target[spec.target] = distinct.setdefault(_identity(tensor) if tensor.numel() else (node,), node)
+            node.replace_all_uses_with(first)
+            if first is node:
+                if tensor.is_meta:
+                    raise Error(f"{spec.target} is on the meta device, so it has no values to lower.")
+                model.tensors[node], node.meta["weight_name"] = tensor.detach().cpu(), spec.target
+        else:
+            raise Error(f"The input {spec.arg.name} is a {spec.kind.name}, which cannot be saved in a program.")
+
+    results, updates = [], []
+    for value, spec in zip(graph.output_node().args[0], signature.output_specs, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif spec.kind.name.endswith("_MUTATION"):
+            model.mutated.append(by_target[spec.target])
+            updates.append(value)
+        else:
+            raise Error(f"The program has an output of kind {spec.kind.name}. Only inference programs can be lowered.")
+    graph.output_node().args = ((*results, *updates),)
+
+    blocklist.mark(graph)
+    blocklist.check_matched(exported.graph)
+    return model

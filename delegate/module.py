@@ -1,0 +1,76 @@
+"""A loaded program as a torch.nn.Module."""
+
+import functools
+from typing import Any
+
+import torch
+
+from vkdelegate import tensors
+from vkdelegate.interpreter import host_step
+from vkdelegate.partitioner.records import torch_name
+from vkdelegate.partitioner.report import Report
+from vkdelegate.runtime.file import Saved
+from vkdelegate.runtime.graph.dtypes import Array
+from vkdelegate.runtime.schema import Node
+from vkdelegate.runtime.session import Host, Session, Stats, Step
+from vkdelegate.runtime.signature import Given
+from vkdelegate.shaders.errors import InputError
+from vkdelegate.trees import PytreeContainers
+
+_dtype_name = functools.cache(torch_name)
+
+
+class TorchHost(PytreeContainers, Host):
+    def describe(self, name: str, given: Any) -> Given:
+        if not isinstance(given, torch.Tensor):
+            raise InputError(f"Input {name} must be a tensor, but it is a {type(given).__name__}.")
+        if not given.is_cpu or given.layout is not torch.strided:
+            raise InputError(f"Input {name} must be a dense CPU tensor, but it is {torch_name(given.layout)} on {given.device}.")
+        return _dtype_name(given.dtype), tuple(given.shape)
+
+    def to_array(self, tensor: Any) -> Array:
+        return tensors.to_array(tensor)
+
+    def from_array(self, array: Array) -> Any:
+        return tensors.from_array(array)
+
+    def clone(self, tensor: Any) -> Any:
+        return tensor.detach().clone()
+
+    def overwrite(self, tensor: Any, contents: Any) -> None:
+        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+            tensor.copy_(contents)
+
+    def step(self, node: Node) -> Step:
+        return host_step(node)
+
+
+class Module(torch.nn.Module):
+    """Called as `exported.module()` is, with CPU tensors. It is for inference: results carry no gradient."""
+
+    def __init__(self, saved: Saved, device: int | str | None) -> None:
+        super().__init__()
+        self.session = Session(saved, device, TorchHost())
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.session(args, kwargs)
+
+    def reset(self) -> None:
+        """Put mutated buffers back to their saved values."""
+        self.session.reset()
+
+    def close(self) -> None:
+        """Free the device's memory now, without waiting for collection."""
+        self.session.close()
+
+    @property
+    def stats(self) -> Stats:
+        return self.session.stats
+
+    @property
+    def report(self) -> Report:
+        """The program's report, with the partitions that this device cannot run among the fallbacks."""
+        return Report.of(self.session.saved.record, self.session.refused)
+
+    def extra_repr(self) -> str:
+        return self.session.device.capabilities.name

@@ -1,0 +1,31 @@
+"""Graph passes. Importing a module registers its pass."""
+
+from vkdelegate.passes import (  # noqa: F401
+    anchor_strided_views,
+    drop_open_mask,
+    fold_batch_norm,
+    fold_constants,
+    group_heads,
+    merge_duplicates,
+    merge_projections,
+    recognize_attention,
+    recognize_rms_norm,
+    remove_copies,
+)
+from vkdelegate.passes.model import Model, example, match
+from vkdelegate.passes.registry import PassManager, Rewrite, register_pass
+
+BUILT_IN = (
+    "anchor_strided_views",
+    "remove_copies",
+    "fold_constants",
+    "merge_duplicates",
+    "fold_batch_norm",
+    "recognize_rms_norm",
+    "recognize_attention",
+    "group_heads",
+    "drop_open_mask",
+    "merge_projections",
+)
+
+__all__ = ["BUILT_IN", "Model", "PassManager", "Rewrite", "example", "match", "register_pass"]

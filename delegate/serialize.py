@@ -1,0 +1,106 @@
+"""From a rewritten graph to the records and weights of a program."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from vkdelegate import tensors
+from vkdelegate.partitioner import Recorder, judge, tag_partitions
+from vkdelegate.partitioner.records import named_arguments
+from vkdelegate.partitioner.sizes import Sizes
+from vkdelegate.passes.model import Model
+from vkdelegate.runtime.file import Saved
+from vkdelegate.runtime.graph.dtypes import Array
+from vkdelegate.runtime.schema import Argument, Node, Partition, ProgramRecord, node_inputs, references
+from vkdelegate.trees import tree_of
+
+_WEIGHT_USERS = ("linear", "conv", "mm", "bmm", "addmm", "matmul", "embedding")
+
+
+def _is_matrix_weight(node: fx.Node) -> bool:
+    """Whether only products and lookups on the device read the tensor, perhaps transposed."""
+
+    def reads_as_weight(user: fx.Node) -> bool:
+        name = str(user.target).removeprefix("aten.")
+        if name == "permute.default":
+            return _is_matrix_weight(user)
+        is_bias = name.startswith("addmm") and named_arguments(user)["self"] is node
+        return "delegation_tag" in user.meta and name.startswith(_WEIGHT_USERS) and not is_bias
+
+    return all(map(reads_as_weight, node.users))
+
+
+def _stored(model: Model, node: fx.Node) -> Array:
+    """A copy, so that the program does not change when the caller's model does."""
+    tensor = model.tensors[node]
+    may_narrow = model.precision == "fp16" and tensor.dtype == torch.float32 and tensor.dim() > 1 and node not in model.mutated
+    if may_narrow and _is_matrix_weight(node) and (half := tensor.half()).isfinite().all():
+        return np.asarray(tensors.to_array(half), order="C")
+    return np.array(tensors.to_array(tensor), order="C")
+
+
+def _steps(runs: list[list[Node]], weights: dict[int, str], results: list[int], updates: list[tuple[int, int]]) -> list[Node | Partition]:
+    """State that only one partition touches moves from `updates` into that partition."""
+    readers: dict[int, set[int]] = defaultdict(set)
+    for number, run in enumerate(runs):
+        for node in run:
+            for value in node_inputs(node):
+                readers[value].add(number)
+    made_in = {value: number for number, run in enumerate(runs) for node in run for value in node.results}
+    needed_on_host, on_device = {*results, *(new for _, new in updates if new not in made_in)}, defaultdict(list)
+    for state, new in list(updates):
+        home = made_in.get(new)
+        if state in weights and state not in needed_on_host and home is not None and not runs[home][0].reason and readers[state] <= {home}:
+            on_device[home].append((state, new))
+            updates.remove((state, new))
+    needed_on_host |= {new for _, new in updates}
+    fixed = weights.keys() - {state for state, _ in updates}
+
+    steps: list[Node | Partition] = []
+    for number, run in enumerate(runs):
+        if run[0].reason:
+            steps += run
+            continue
+        used = dict.fromkeys(value for node in run for value in node_inputs(node))
+        inputs = [value for value in used if made_in.get(value) != number and value not in fixed]
+        outputs = [value for node in run for value in node.results if value in needed_on_host or readers[value] - {number}]
+        steps.append(Partition(run, inputs, outputs, on_device[number]))
+    return steps
+
+
+def serialize(model: Model) -> Saved:
+    recorder = Recorder(Sizes([node.meta.get("val") for node in model.inputs], model.ranges))
+    runs = tag_partitions(judge(model.graph, recorder, model.precision))
+
+    def value_id(node: Any) -> int:
+        return recorder.results(node)[0]
+
+    def input_argument(node: fx.Node) -> Argument:
+        example = node.meta.get("val")
+        return recorder.argument(node if isinstance(example, torch.Tensor | torch.SymInt) else example)
+
+    produced: Any = model.graph.output_node().args[0]
+    result_count = len(produced) - len(model.mutated)
+    outputs = [recorder.argument(value) for value in produced[:result_count]]
+    updates = [(value_id(target), value_id(new)) for target, new in zip(model.mutated, produced[result_count:], strict=True)]
+    names = {node: node.meta.get("weight_name", node.name) for node in model.tensors}
+    weights = {value_id(node): name for node, name in names.items()}
+    steps = _steps(runs, weights, [value for output in outputs for value in references(output)], updates)
+    record = ProgramRecord(
+        precision="fp16" if model.precision == "fp16" else "fp32",
+        symbols=recorder.sizes.symbols,
+        values=recorder.values,
+        weights=weights,
+        steps=steps,
+        input_names=[node.name for node in model.inputs],
+        inputs=[input_argument(node) for node in model.inputs],
+        outputs=outputs,
+        input_tree=tree_of(model.call_spec.in_spec),
+        output_tree=tree_of(model.call_spec.out_spec),
+        updates=updates,
+        conditions=recorder.conditions,
+    )
+    return Saved(record, {name: _stored(model, node) for node, name in names.items()})

@@ -1,0 +1,1 @@
+"""The ComputeGraph that builders describe, and its fusion. Nothing here needs a device."""

@@ -1,0 +1,157 @@
+"""The graph that operator builders add to."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from vkdelegate.runtime.graph.dtypes import DEVICE_DTYPES
+from vkdelegate.runtime.graph.expr import TRUE, Expr, constant, in_range, rewrite
+from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Shape, Size, clamp, flatten, limits, product, unflatten
+from vkdelegate.runtime.graph.values import (
+    Constant,
+    Contraction,
+    Map,
+    RowProgram,
+    Scatter,
+    Stage,
+    State,
+    Value,
+    coordinates,
+)
+from vkdelegate.shaders.errors import UnsupportedError
+
+AnyValue = TypeVar("AnyValue", bound=Value)
+
+
+def require(condition: bool, reason: str) -> None:
+    """Refuse the node that is being built, unless `condition` holds."""
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+def _drop_empty_reads(body: Expr) -> Expr:
+    def replace(node: Expr) -> Expr:
+        return constant(0, node.dtype) if node.kind == "read" and node.detail.numel == 0 else node
+
+    return rewrite(body, {}, replace)
+
+
+class ComputeGraph:
+    def __init__(self, precision: str = "fp32") -> None:
+        self.precision = precision
+        self.values: list[Value] = []  # each after its sources
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+        self.updates: dict[State, Map] = {}
+        # Sizes that a builder took to be equal and that only a call can compare.
+        self.assumptions: set[tuple[Size, Size]] = set()
+        self.origin = ("", "")
+        # Values that builders derive from other values and want to make only once.
+        self.shared: dict[tuple[object, ...], Value] = {}
+
+    @property
+    def operator(self) -> str:
+        """The name of the operator that is being built."""
+        return self.origin[0]
+
+    def add(self, value: AnyValue) -> AnyValue:
+        require(value.dtype in DEVICE_DTYPES, f"{value.dtype} tensors are not supported")
+        require(all(limits(size)[1] >= 0 for size in value.shape), "a size is negative")
+        if not isinstance(value, Map):
+            require(limits(value.numel)[0] <= MAX_ELEMENTS, "a tensor has 2**31 elements or more")
+        value.origin = self.origin
+        self.values.append(value)
+        return value
+
+    def add_output(self, value: Value) -> None:
+        # A kernel must write the whole output, and each output needs memory of its own.
+        if not value.sources or isinstance(value, Scatter) or value in self.outputs:
+            value = self.map(value.shape, value.unchecked)
+        self.outputs.append(value)
+
+    def update(self, changes: dict[State, Value]) -> None:
+        """Give states their new contents, after everything else has read the old ones. Call it last."""
+        self.origin = ("state update", "")
+        finals = {
+            state: value if isinstance(value, Scatter) else self.map(value.shape, value.unchecked, must_store=True)
+            for state, value in changes.items()
+        }
+        self.updates = {state: self.map(state.shape, value.__getitem__) for state, value in finals.items()}
+
+    def assume_equal(self, first: Size, second: Size) -> None:
+        if first != second:
+            require(not isinstance(first - second, int), f"the sizes {first} and {second} do not match")
+            self.assumptions.add((first, second))
+
+    def map(self, shape: Sequence[Size], element: Callable[[Shape], Expr], *, must_store: bool = False) -> Map:
+        """The value that holds `element(index)` at each index."""
+        shape = tuple(shape)
+        body = element(coordinates(shape))
+        value = Map(shape, body.dtype, body, must_store)
+        if any(source.numel == 0 for source in value.sources):
+            value = Map(shape, body.dtype, _drop_empty_reads(body), must_store)
+        return self.add(value)
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        return value if value.dtype == dtype else self.map(value.shape, lambda index: value.unchecked(index).to(dtype))
+
+    def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
+        if tuple(shape) == value.shape:
+            return value
+        self.assume_equal(product(shape), value.numel)
+        return self.map(shape, lambda index: value.unchecked(unflatten(flatten(index, shape), value.shape)))
+
+    def permute(self, value: Value, axes: Sequence[int]) -> Value:
+        require(sorted(axes) == list(range(value.rank)), f"{list(axes)} is not a permutation")
+        if list(axes) == sorted(axes):
+            return value
+        shape = tuple(value.shape[axis] for axis in axes)
+        if isinstance(value, Constant):  # packed at load, so that kernels read it in order
+            order = tuple(value.axes[axis] for axis in axes)
+            return self.add(Constant(shape, value.dtype, value.name, value.array, order))
+        return self.map(shape, lambda index: value.unchecked([index[axes.index(axis)] for axis in range(value.rank)]))
+
+    def broadcast_read(self, value: Value, index: Shape, shape: Sequence[Size]) -> Expr:
+        """The element at `index` of `value` broadcast to `shape`."""
+        require(value.rank <= len(shape), "an operand has more dimensions than the result")
+        skipped = len(shape) - value.rank
+        for size, wanted in zip(value.shape, shape[skipped:], strict=True):
+            if size != 1:
+                self.assume_equal(size, wanted)
+        return value.unchecked([0 if size == 1 else part for size, part in zip(value.shape, index[skipped:], strict=True)])
+
+    def expand(self, value: Value, shape: Sequence[Size]) -> Value:
+        if tuple(shape) == value.shape:
+            return value
+        return self.map(shape, lambda index: self.broadcast_read(value, index, shape))
+
+    def rows(self, source: Value, stages: Sequence[Stage], result: Expr, *, per_element: bool) -> Value:
+        """A row program over the last axis of `source`."""
+        require(limits(source.shape[-1])[0] <= MAX_ELEMENTS, "a row has 2**31 elements or more")
+        shape = source.shape if per_element else source.shape[:-1]
+        return self.add(RowProgram(shape, result.dtype, source, tuple(stages), result))
+
+    def contract(self, left: Value, right: Value, *, is_convolution: bool = False) -> Value:
+        """[batch, m, k] and [batch, n, k] to float32 [batch, m, n]."""
+        (batch, rows, depth), (right_batch, columns, right_depth) = left.shape, right.shape
+        self.assume_equal(batch, right_batch)
+        self.assume_equal(depth, right_depth)
+        if depth == 0:
+            return self.map((batch, rows, columns), lambda _: constant(0, "float32"))
+        return self.add(Contraction((batch, rows, columns), "float32", left, right, is_convolution))
+
+    def scatter(
+        self,
+        base: Value,
+        domain: Sequence[Size],
+        write: Callable[[Shape], tuple[Sequence[Size], Expr]],
+        condition: Callable[[Shape], Expr] = lambda _: TRUE,
+    ) -> Value:
+        """`base` after the write `(target, element) = write(index)` for each index of `domain`."""
+        if base.numel == 0 or product(domain) == 0:
+            return base
+        index = coordinates(tuple(domain))
+        target, update = write(index)
+        safe = tuple(clamp(part, 0, size - 1) for part, size in zip(target, base.shape, strict=True))
+        copy = self.map(base.shape, base.unchecked, must_store=True)
+        wanted = condition(index) & in_range(target, base.shape)
+        return self.add(Scatter(base.shape, base.dtype, copy, tuple(domain), safe, update.to(base.dtype), wanted))

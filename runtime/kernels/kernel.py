@@ -1,0 +1,152 @@
+"""A kernel, and the writer that assembles its source: generated definitions, then a file from `shaders/`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from vkdelegate.runtime.device.capabilities import Capabilities
+from vkdelegate.runtime.graph.compute_graph import require
+from vkdelegate.runtime.graph.expr import Expr, rewrite, walk
+from vkdelegate.runtime.graph.index import Size, Symbol, typical
+from vkdelegate.runtime.graph.values import Value
+from vkdelegate.runtime.kernels.function import Function, apply, indent, literal, slang_type
+from vkdelegate.runtime.kernels.storage import Storage, Storages
+
+# Longer grids wrap into rows of this many workgroups. Every device allows it.
+GRID_WIDTH = 65535
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    groups: Size
+    pointers: tuple[Storage, ...]
+    symbols: tuple[str, ...]
+    written: frozenset[Storage]
+    flops: Size = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one kernel must do: compute `form`, and store `result`, which is `form` itself or its epilogue."""
+
+    form: Value
+    result: Value
+    storages: Storages
+    device: Capabilities
+
+    @property
+    def epilogue_width(self) -> int:
+        return 1 if self.result is self.form else self.storages.fusion.epilogues[self.result].width
+
+    def read(self, value: Value, index: Sequence[Size], *, as_operand: bool = False) -> Expr:
+        return self.storages.loads(self.storages.fusion.expand(value, index), as_operand=as_operand)
+
+    def write(self, function: Function, index: Sequence[Size], computed: Sequence[Expr], mask: Expr) -> None:
+        """Apply the epilogue and store. `computed` is the form's element at `index`, and its neighbours for a wider epilogue."""
+        fusion = self.storages.fusion
+        element = computed[0]
+        if self.result is not self.form:
+            offset = fusion.offset(self.form, index)
+            index = fusion.index_at(self.result, offset // self.epilogue_width)
+            body = fusion.compute(self.result, index)
+            reads = [node for node in walk(body) if node.kind == "read" and node.detail is self.form]
+            reads.sort(key=lambda read: typical(fusion.offset(self.form, read.indices)))
+            element = rewrite(body, {}, lambda node: computed[reads.index(node) % len(computed)] if node in reads else node)
+        element = self.storages.loads(element)
+        for storage, offset in self.storages.targets(self.result, index):
+            function.store(storage, offset, element, mask)
+
+
+class KernelWriter:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._pointers: dict[Storage, str] = {}
+        self._symbols: dict[str, str] = {}
+        self._written: set[Storage] = set()
+        self._definitions: list[str] = []
+
+    def pointer(self, storage: Storage, *, writes: bool = False) -> str:
+        if writes:
+            self._written.add(storage)
+        return "arguments." + self._pointers.setdefault(storage, f"memory{len(self._pointers)}")
+
+    def symbol(self, symbol: Symbol) -> str:
+        # Numbered, since no text from a file may reach shader source.
+        return "arguments." + self._symbols.setdefault(symbol.name, f"size{len(self._symbols)}")
+
+    def report(self, message: str) -> str:
+        storages = self._job.storages
+        return f"reportError({self.pointer(storages.error)}, {storages.error_code(message)})"
+
+    def define(self, text: str) -> None:
+        if text not in self._definitions:
+            self._definitions.append(text)
+
+    @contextlib.contextmanager
+    def function(self, signature: str, width: int = 1) -> Iterator[Function]:
+        function = Function(self, width)
+        yield function
+        self.define("\n".join([signature + " {", *indent(function.body()), "}"]))
+
+    def integer(self, signature: str, value: Size) -> None:
+        with self.function(f"int {signature}") as function:
+            function.after(f"return {function.index(value)};")
+
+    def fold(self, combine: str, identity: float, dtype: str) -> None:
+        self.define(f"typealias Total = {slang_type(dtype)};")
+        self.define(f"Total identity() {{ return {literal(identity, dtype)}; }}")
+        self.define(f"Total combine(Total a, Total b) {{ return {apply(combine, dtype, 'a', 'b')}; }}")
+
+    def finish(
+        self,
+        name: str,
+        template: str,
+        *,
+        threads: int,
+        groups: Size,
+        constants: Mapping[str, int | str],
+        uses_subgroups: bool = False,
+        flops: Size = 0,
+    ) -> Kernel:
+        device = self._job.device
+        self.integer("groupCount()", groups)
+        needed = 8 * len(self._pointers) + 4 * len(self._symbols)
+        require(needed <= device.push_constant_bytes, f"a kernel needs {needed} bytes of push constants")
+        macros = {
+            "THREADS": threads,
+            "GRID_WIDTH": GRID_WIDTH,
+            "SUBGROUP_SIZE": device.subgroup_size,
+            "USES_SUBGROUPS": uses_subgroups and device.subgroup_size > 1,
+            "PRESERVE_SPECIAL_VALUES": "shaderSignedZeroInfNanPreserveFloat32" in device.features,
+            **constants,
+        }
+        lines = [
+            "import memory;",
+            "import scalar;",
+            *(f"#define {macro} {int(value) if isinstance(value, bool) else value}" for macro, value in macros.items()),
+            "struct Arguments {",
+            *indent([f"Memory {field};" for field in self._pointers.values()]),
+            *indent([f"int {field};" for field in self._symbols.values()]),
+            "}",
+            "[[vk::push_constant]] ConstantBuffer<Arguments> arguments;",
+            *self._definitions,
+            f'#include "{template}"',
+            '#include "entry.slang"',
+        ]
+        pointers, written = tuple(self._pointers), frozenset(self._written)
+        return Kernel(name, "\n".join(lines) + "\n", groups, pointers, tuple(self._symbols), written, flops)
+
+
+def power_of_two_above(value: int) -> int:
+    return 1 << max(0, value - 1).bit_length()
+
+
+def default_threads(device: Capabilities) -> int:
+    return max(128, device.subgroup_size)
+
+
+def vector_width(size: Size, widest: int = 4) -> int:
+    """The widest run of elements that divides `size`."""
+    return next(width for width in (16, 8, 4, 2, 1) if width <= widest and size % width == 0)

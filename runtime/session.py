@@ -1,0 +1,229 @@
+"""A program that is loaded on a device. The PyTorch and the NumPy modules are thin layers over it."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vkdelegate.runtime.build import build_graph
+from vkdelegate.runtime.containers import Containers, leaf_count
+from vkdelegate.runtime.file import Saved, malformed
+from vkdelegate.runtime.graph.dtypes import Array, numpy_dtype
+from vkdelegate.runtime.graph.index import evaluate
+from vkdelegate.runtime.schema import (
+    Argument,
+    Named,
+    Node,
+    Partition,
+    Ref,
+    SizeArgument,
+    decode_size,
+    decode_symbols,
+    node_inputs,
+    references,
+)
+from vkdelegate.runtime.signature import Given, Signature
+from vkdelegate.shaders.errors import Error, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from vkdelegate.runtime.executable import Executable
+
+Values = dict[int, Any]
+Step = Callable[[Values, Mapping[str, int]], None]
+
+
+@dataclass(frozen=True)
+class Stats:
+    dispatches: int
+    barriers: int
+    submits: int
+    shaders_compiled: int
+    device_bytes: int
+
+
+class Host(Containers):
+    """The kind of tensor that callers use, and what can run beside the device. This one has only NumPy."""
+
+    def describe(self, name: str, given: Any) -> Given:
+        if not isinstance(given, np.ndarray):
+            raise InputError(f"Input {name} must be a NumPy array, but it is a {type(given).__name__}.")
+        return _dtype_names.get(given.dtype) or _dtype_names.setdefault(given.dtype, given.dtype.name), given.shape
+
+    def to_array(self, tensor: Any) -> Array:
+        return np.asarray(tensor)
+
+    def from_array(self, array: Array) -> Any:
+        return array
+
+    def clone(self, tensor: Any) -> Any:
+        return tensor.copy()
+
+    def overwrite(self, tensor: Any, contents: Any) -> None:
+        if not tensor.flags.writeable:
+            raise InputError("The program writes to an input, and that array is read-only.")
+        tensor[...] = contents
+
+    def step(self, node: Node) -> Step:
+        raise Error(f"{node.operator} needs PyTorch ({node.reason or 'it cannot run on this device'}). Use vkdelegate.load.")
+
+
+_dtype_names: dict[np.dtype[Any], str] = {}  # NumPy takes microseconds to make a dtype's name
+
+
+class Session:
+    def __init__(self, saved: Saved, device: int | str | None, host: Host) -> None:
+        # Imported late, so that lowering and inspecting need no Vulkan loader.
+        from vkdelegate.runtime.device.device import open_device
+
+        self.saved, self._host, self._lock = saved, host, threading.RLock()
+        self.device = open_device(device)
+        self.executables: list[tuple[Partition, Executable]] = []
+        self.refused: list[tuple[Partition, str]] = []
+        self._closed = self._needs_reset = False
+        record = saved.record
+        with malformed("The program"):
+            self._symbols = decode_symbols(record.symbols)
+            self._signature = Signature(record, self._symbols)
+            self._pack = host.packer(record.output_tree)
+            self._positional, self._keywords = record.input_tree.children
+            if (leaf_count(record.input_tree), leaf_count(record.output_tree)) != (len(record.inputs), len(record.outputs)):
+                raise ValueError("its containers do not fit its inputs and outputs")
+            self._updates = list(record.updates)
+            self._load_steps()
+        self._has_device_state = any(partition.updates for partition, _ in self.executables)
+        self._load_host_weights()
+
+    def _load_steps(self) -> None:
+        record = self.saved.record
+        steps: list[tuple[Step, Sequence[int], Sequence[int]]] = []
+        for step in record.steps:
+            if isinstance(step, Partition) and (on_device := self._device_step(step)):
+                steps.append((on_device, step.inputs, step.outputs))
+            else:
+                nodes = step.nodes if isinstance(step, Partition) else [step]
+                self._updates += step.updates if isinstance(step, Partition) else []
+                steps += [(self._host.step(node), node_inputs(node), node.results) for node in nodes]
+
+        kept = [value for argument in record.outputs for value in references(argument)]
+        kept += [value for pair in self._updates for value in pair]
+        known = {*record.weights, *(value for argument in record.inputs for value in references(argument))}
+        last_use: dict[int, int] = {}
+        for number, (_, inputs, results) in enumerate([*steps, (None, kept, ())]):
+            if not known.issuperset(inputs):
+                raise ValueError("a value is used before it is made")
+            known.update(results)
+            last_use.update(dict.fromkeys(inputs, number))
+        self._steps = [(run, [value for value in set(inputs) if last_use[value] == number]) for number, (run, inputs, _) in enumerate(steps)]
+        self._host_weight_ids = [value for value in last_use if value in record.weights]
+        # Only these are sure to share memory with nothing else that the caller or the session holds.
+        self._fresh = {value for partition, _ in self.executables for value in partition.outputs}
+        self._fresh -= {value for _, inputs, _ in steps for value in inputs} | {new for _, new in self._updates}
+        self._fresh -= {value for value in set(kept) if kept.count(value) > 1}
+
+    def _device_step(self, partition: Partition) -> Step | None:
+        from vkdelegate.runtime.executable import Executable
+
+        graph, host = build_graph(self.saved, partition, self._symbols), self._host
+        try:
+            executable = Executable(graph, self.device)
+        except UnsupportedError as error:
+            warnings.warn(f"A partition runs in PyTorch because {error}.", stacklevel=2)
+            self.refused.append((partition, str(error)))
+            return None
+        self.executables.append((partition, executable))
+
+        def run(values: Values, symbols: Mapping[str, int]) -> None:
+            results = executable([host.to_array(values[value]) for value in partition.inputs], symbols)
+            values.update(zip(partition.outputs, map(host.from_array, results), strict=True))
+
+        return run
+
+    def _load_host_weights(self) -> None:
+        record = self.saved.record
+        self._host_weights = {
+            value: self._host.from_array(self.saved.weights[record.weights[value]].astype(numpy_dtype(record.values[value].dtype or "")))
+            for value in self._host_weight_ids
+        }
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Values, dict[str, int]]:
+        """A call's tensors by value id, and its sizes."""
+        record, leaves, values = self.saved.record, list[Any](), dict(self._host_weights)
+        self._host.unpack(self._positional, args, leaves, "the positional arguments")
+        if kwargs or self._keywords.keys:
+            self._host.unpack(self._keywords, kwargs, leaves, "the keyword arguments")
+        described: list[Given] = []
+        for name, argument, given in zip(record.input_names, record.inputs, leaves, strict=True):
+            if isinstance(argument, Ref):
+                described.append(self._host.describe(name, given))
+                values[argument.id] = given
+            elif isinstance(argument, SizeArgument):
+                described.append(("int", (given,)) if isinstance(given, int) else (type(given).__name__, ()))
+            else:
+                described.append(None)
+                wanted = _literal(argument)
+                if not isinstance(given, bool | int | float | str | None) or (given != wanted and repr(given) != repr(wanted)):
+                    raise InputError(f"Input {name} was fixed at {wanted!r} by the export, but it is {given!r}.")
+        return values, self._signature.bind(tuple(described))
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.device.check_process()
+        with self._lock:
+            if self._closed:
+                raise Error("The module is closed.")
+            if self._needs_reset:
+                raise Error("An earlier call failed after it had changed part of the state. Call reset() first.")
+            values, symbols = self.bind(args, kwargs)
+            self._needs_reset = self._has_device_state
+            for run, released in self._steps:
+                run(values, symbols)
+                for value in released:
+                    del values[value]
+            results = [self._result(argument, values, symbols) for argument in self.saved.record.outputs]
+            # All are copied before any is written, since one target may be another's source.
+            for target, contents in [(target, self._host.clone(values[new])) for target, new in self._updates]:
+                if target in self._host_weights:
+                    self._host_weights[target] = contents
+                else:
+                    self._host.overwrite(values[target], contents)
+            self._needs_reset = False
+        return self._pack(iter(results))
+
+    def _result(self, argument: Argument, values: Values, symbols: Mapping[str, int]) -> Any:
+        if isinstance(argument, Ref):
+            value = values[argument.id]
+            return value if argument.id in self._fresh or not hasattr(value, "shape") else self._host.clone(value)
+        if isinstance(argument, SizeArgument):
+            return evaluate(decode_size(argument.size, self._symbols), symbols)
+        return _literal(argument)
+
+    def reset(self) -> None:
+        with self._lock:
+            for _, executable in self.executables:
+                executable.reset()
+            self._load_host_weights()
+            self._needs_reset = False
+
+    def close(self) -> None:
+        with self._lock:
+            for _, executable in self.executables:
+                executable.settle()
+            self._closed, self._steps, self.executables = True, [], []
+
+    @property
+    def stats(self) -> Stats:
+        executables = [executable for _, executable in self.executables]
+        last = [executable.last for executable in executables if executable.last]
+        return Stats(
+            dispatches=sum(recording.dispatches for recording in last),
+            barriers=sum(recording.barriers for recording in last),
+            submits=len(last),
+            shaders_compiled=len({source for executable in executables for source in executable.pipelines}),
+            device_bytes=sum(executable.device_bytes for executable in executables),
+        )
+
+
+def _literal(argument: Argument) -> Any:
+    return float(argument.text) if isinstance(argument, Named) else argument

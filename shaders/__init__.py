@@ -1,0 +1,1 @@
+"""Slang sources, their compiler and the disk cache."""
