@@ -11,6 +11,7 @@ from vkdelegate.shaders.errors import DeviceError, Error, FileError, InputError,
 if TYPE_CHECKING:
     from vkdelegate.lowering import lower
     from vkdelegate.module import Module
+    from vkdelegate.profiling import profile
     from vkdelegate.program import Program, load
     from vkdelegate.runtime.registry import get_op_fn, has_op, register_op
 
@@ -21,6 +22,7 @@ _HOMES = {
     "has_op": "runtime.registry",
     "load": "program",
     "lower": "lowering",
+    "profile": "profiling",
     "register_op": "runtime.registry",
 }
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "has_op",
     "load",
     "lower",
+    "profile",
     "register_op",
 ]
 

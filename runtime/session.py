@@ -199,6 +199,13 @@ class Session:
             return evaluate(decode_size(argument.size, self._symbols), symbols)
         return _literal(argument)
 
+    def partition_calls(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple["Executable", list[Array], Mapping[str, int]]]:
+        """Make a call, and return what each partition was given."""
+        with self._lock:
+            self(args, kwargs)
+            last = [(executable, executable.last) for _, executable in self.executables if executable.last]
+            return [(executable, [array.copy() for array in call.inputs], call.plan.symbols) for executable, call in last]
+
     def reset(self) -> None:
         with self._lock:
             for _, executable in self.executables:

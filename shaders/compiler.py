@@ -18,15 +18,17 @@ from vkdelegate.shaders import cache
 from vkdelegate.shaders.errors import Error
 
 SOURCE_FOLDER = Path(__file__).parent
+# A kernel with this line is compiled for the Vulkan memory model, which not every device has.
+_MEMORY_MODEL_LINE = "#define USES_MEMORY_MODEL 1\n"
 _TARGET_SPIRV = 6
 _GENERATE_SPIRV_DIRECTLY = 1 << 10
-_OPTION_OPTIMIZATION = 46
+_OPTION_CAPABILITY, _OPTION_OPTIMIZATION = 39, 46
 _ROW_MAJOR = 1
 # A session keeps every module that it has loaded, about 0.8 MB each.
 _KERNELS_PER_SESSION = 64
 
 _RELEASE = 2
-_GLOBAL_CREATE_SESSION, _GLOBAL_FIND_PROFILE = 3, 4
+_GLOBAL_CREATE_SESSION, _GLOBAL_FIND_PROFILE, _GLOBAL_FIND_CAPABILITY = 3, 4, 21
 _SESSION_CREATE_COMPOSITE, _SESSION_LOAD_SOURCE = 6, 20
 _COMPONENT_GET_CODE, _COMPONENT_LINK, _MODULE_FIND_ENTRY_POINT = 6, 10, 17
 _BLOB_POINTER, _BLOB_SIZE = 3, 4
@@ -104,13 +106,13 @@ class _Compiler:
         self._global = c_void_p()
         if ctypes.CDLL(str(_library_path())).slang_createGlobalSession(c_int64(0), byref(self._global)) < 0:
             raise Error("The Slang compiler failed to start.")
-        self._session = c_void_p()
+        self._sessions: dict[bool, c_void_p] = {}
         self._compiled = 0
 
-    def _renew_session(self) -> None:
-        _release(self._session)
+    def _new_session(self, memory_model: bool) -> c_void_p:
         # Drivers optimize SPIR-V themselves, so Slang's optimizer would only add to the first load.
-        no_optimization = _Option(name=_OPTION_OPTIMIZATION)
+        options = (_Option * 2)(_Option(name=_OPTION_OPTIMIZATION), _Option(name=_OPTION_CAPABILITY))
+        options[1].integers[0] = _call(self._global, _GLOBAL_FIND_CAPABILITY, c_int, b"vk_mem_model")
         target = _TargetDesc(
             size=ctypes.sizeof(_TargetDesc),
             format=_TARGET_SPIRV,
@@ -124,15 +126,21 @@ class _Compiler:
             matrix_layout=_ROW_MAJOR,
             search_paths=(c_char_p * 1)(bytes(SOURCE_FOLDER)),
             search_path_count=1,
-            options=ctypes.pointer(no_optimization),
-            option_count=1,
+            options=options,
+            option_count=2 if memory_model else 1,
         )
-        _call(self._global, _GLOBAL_CREATE_SESSION, c_int, byref(description), byref(self._session))
+        session = c_void_p()
+        _call(self._global, _GLOBAL_CREATE_SESSION, c_int, byref(description), byref(session))
+        return session
 
     def compile(self, source: str) -> bytes:
         if self._compiled % _KERNELS_PER_SESSION == 0:
-            self._renew_session()
+            while self._sessions:
+                _release(self._sessions.popitem()[1])
         self._compiled += 1
+        if (memory_model := _MEMORY_MODEL_LINE in source) not in self._sessions:
+            self._sessions[memory_model] = self._new_session(memory_model)
+        session = self._sessions[memory_model]
         # A module name that is used twice returns the older module.
         name = f"kernel_{xxhash.xxh3_128_hexdigest(source.encode())}".encode()
         with contextlib.ExitStack() as owned:
@@ -154,11 +162,11 @@ class _Compiler:
 
             log, entry = output(), output()
             arguments = (name, name + b".slang", source.encode(), byref(log))
-            module = c_void_p(_call(self._session, _SESSION_LOAD_SOURCE, c_void_p, *arguments))
+            module = c_void_p(_call(session, _SESSION_LOAD_SOURCE, c_void_p, *arguments))
             check(module, log)
             _call(module, _MODULE_FIND_ENTRY_POINT, c_int, b"main", byref(entry))
             check(entry, c_void_p())
-            composite = step(self._session, _SESSION_CREATE_COMPOSITE, (c_void_p * 2)(module, entry), 2)
+            composite = step(session, _SESSION_CREATE_COMPOSITE, (c_void_p * 2)(module, entry), 2)
             return _blob_bytes(step(step(composite, _COMPONENT_LINK), _COMPONENT_GET_CODE, 0, 0))
 
 

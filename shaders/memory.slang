@@ -87,21 +87,12 @@ uint encode_bool(bool value) { return value ? 1 : 0; }
 
 // Passing sums between the workgroups of one dispatch, under the Vulkan memory model.
 
-static const uint QUEUE_FAMILY_SCOPE = 5;
-
 void publish(Memory memory, uint quad, float4 value) {
-    float4* pointer = (float4*)memory + quad;
-    spirv_asm {
-        OpCapability VulkanMemoryModel;
-        OpStore $pointer $value Aligned|MakePointerAvailable|NonPrivatePointer !16 $QUEUE_FAMILY_SCOPE
-    };
+    storeCoherent<16, MemoryScope.QueueFamily>((float4*)memory + quad, value);
 }
 
 float4 readPublished(Memory memory, uint quad) {
-    float4* pointer = (float4*)memory + quad;
-    return spirv_asm {
-        result:$$float4 = OpLoad $pointer Aligned|MakePointerVisible|NonPrivatePointer !16 $QUEUE_FAMILY_SCOPE
-    };
+    return loadCoherent<16, MemoryScope.QueueFamily>((float4*)memory + quad);
 }
 
 void synchronizePublished() {

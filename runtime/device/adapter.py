@@ -139,6 +139,8 @@ def _describe(index: int, handle: Any) -> Adapter | None:
     if version_1_2.shaderSignedZeroInfNanPreserveFloat32:
         features.add("shaderSignedZeroInfNanPreserveFloat32")
 
+    kind, limits = _KINDS[properties.deviceType], properties.limits
+    max_threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     subgroup_size, can_require = 1, False
     shuffles = version_1_1.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
     if shuffles and {"subgroupSizeControl", "computeFullSubgroups"} <= features:
@@ -148,9 +150,9 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         subgroup_size = version_1_1.subgroupSize
         if can_require:
             subgroup_size = max(control.minSubgroupSize, min(32, control.maxSubgroupSize))
+            max_threads = min(max_threads, subgroup_size * control.maxComputeWorkgroupSubgroups)
 
-    has_matrices = subgroup_size > 1 and {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel"} <= features
-    kind, limits = _KINDS[properties.deviceType], properties.limits
+    has_matrices = subgroup_size > 1 and {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModelDeviceScope"} <= features
     capabilities = Capabilities(
         name=text(properties.deviceName),
         kind=kind,
@@ -158,8 +160,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         subgroup_size=subgroup_size,
         shared_bytes=limits.maxComputeSharedMemorySize,
         push_constant_bytes=min(256, limits.maxPushConstantsSize),
-        max_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
-        max_groups=limits.maxComputeWorkGroupCount[0],
+        max_threads=1 << max_threads.bit_length() - 1,
         max_allocation=version_1_1.maxMemoryAllocationSize,
         compute_units=_compute_units(handle, available, kind),
         matrix_shape=_matrix_shape(handle) if has_matrices else None,

@@ -14,8 +14,7 @@ class Capabilities:
     subgroup_size: int = 1
     shared_bytes: int = 16384
     push_constant_bytes: int = 128
-    max_threads: int = 128
-    max_groups: int = 65535
+    max_threads: int = 128  # a power of two
     max_allocation: int = 1 << 30
     compute_units: int = 16
     # M, N and K of the cooperative-matrix product of halves into floats.

@@ -29,7 +29,7 @@ _UNTILED: dict[type[Value], Callable[[Job], Kernel]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family(Generic[Problem, Tile]):
     """Kernels that differ by tile."""
 

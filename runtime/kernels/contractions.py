@@ -78,6 +78,7 @@ def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
         "PREFETCH": tile.prefetch,
         "BUFFERS": tile.buffers,
         "SPLITS": tile.splits,
+        "USES_MEMORY_MODEL": tile.splits > 1,
         "SHARED_CHUNKS": tile.shared_chunks(job.device, cooperative),
     }
     return writer.finish(
@@ -98,7 +99,7 @@ def gemv_kernel(job: Job) -> Kernel:
     chunks, runs = -(-typical(depth) // width), -(-typical(product.numel) // per_thread)
     # Few columns leave the device idle unless more threads share each one.
     wanted = max(32, 1024 * device.compute_units // max(1, runs))
-    depth_threads = min(power_of_two_above(min(wanted, chunks)), 256, 1 << device.max_threads.bit_length() - 1)
+    depth_threads = min(power_of_two_above(min(wanted, chunks)), 256, device.max_threads)
     threads = max(depth_threads, default_threads(device))
     turns = max(1, -(-chunks // depth_threads))
     unroll = max(count for count in range(1, 5) if turns % count == 0)

@@ -67,7 +67,7 @@ def literal(value: float, dtype: str) -> str:
     if dtype == "int64":
         return f"int64_t({int(value) % 2**64:#x}ull)"
     if dtype not in FLOATS:
-        return f"int({int(value) % 2**32:#x}u)" if value < 0 else str(value)
+        return "int(0x80000000u)" if value == -(2**31) else f"({value})" if value < 0 else str(value)
     if math.isfinite(value) and 1e-30 < abs(value) < 1e30:
         return f"({value!r}f)"
     # As bits, also for zero: Slang folds a product with a literal zero even when the other factor is NaN.
@@ -180,7 +180,7 @@ class Function:
         if node.kind == "inside":
             margin = node.indices[0]
             # x >= 0 exactly when x // n >= 0, which is often the same for every lane.
-            if self._lane not in leaves(coarse := margin // self._width):
+            if self._lane in leaves(margin) and self._lane not in leaves(coarse := margin // self._width):
                 margin = coarse
             text = self.index(margin, mask)
             return self._let(kind, f"{text} >= 0", text)

@@ -27,7 +27,7 @@ class Kernel:
     flops: Size = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     """What one kernel must do: compute `form`, and store `result`, which is `form` itself or its epilogue."""
 

@@ -44,7 +44,7 @@ def _row_kernel(job: Job, program: RowProgram) -> Kernel:
     chunks = max(1, typical(length) // width)
 
     wanted = max(_THREADS_PER_UNIT * device.compute_units // max(1, typical(rows)), chunks // _MAX_KEPT_CHUNKS, 32)
-    row_threads = min(power_of_two_above(min(wanted, chunks)), 512, 1 << device.max_threads.bit_length() - 1)
+    row_threads = min(power_of_two_above(min(wanted, chunks)), 512, device.max_threads)
     if not isinstance(length, int):  # the example's length says little about later ones
         row_threads = max(row_threads, 32)
     threads = max(row_threads, default_threads(device))

@@ -44,5 +44,5 @@ def sort_kernel(job: Job) -> Kernel:
         function.after(f"return {function.value(guard(mask, job.read(sort.source, index), extremes(dtype)[1]))};")
     with writer.function("void write(int block, int position, int source)") as function:
         job.write(function, index, [slot("source", "int32") + number(part * block)], mask)
-    threads = max(default_threads(job.device), min(tile // 2, 1 << job.device.max_threads.bit_length() - 1))
+    threads = max(default_threads(job.device), min(tile // 2, job.device.max_threads))
     return writer.finish("sort", "sort.slang", threads=threads, groups=groups, constants={"BLOCK": block, "TILE": tile})

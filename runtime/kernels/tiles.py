@@ -57,6 +57,8 @@ def device_tiles(device: Capabilities, cooperative: bool) -> list[Tile]:
     else:
         blocks, chunks_per_turn = [(2, 4), (4, 4), (8, 4), (4, 8), (8, 8)], 1
     sides = (16, 32, 64, 128, 256)
+    if device.kind == "software":  # it takes seconds to compile a large tile, and gains nothing from one
+        blocks, sides = blocks[: 1 if cooperative else 2], sides[:2]
     tiles = []
     for rows, columns, chunks, (block_rows, block_columns), slices, (prefetch, buffers) in itertools.product(
         sides, sides, (2, 4, 8, 16, 32), blocks, (1, 2, 4, 8, 16), ((1, 1), (2, 1), (1, 2), (2, 2))
@@ -66,39 +68,85 @@ def device_tiles(device: Capabilities, cooperative: bool) -> list[Tile]:
         tile = Tile(rows, columns, chunks, rows // block_rows, columns // block_columns, slices, prefetch, buffers)
         threads = tile.threads(device, cooperative)
         if (
-            max(device.subgroup_size, 32 if cooperative and device.subgroup_size < 16 else 64) <= threads
+            max(device.subgroup_size, 16 if device.kind == "software" else 64) <= threads
             and threads <= min(512, device.max_threads)
             and (rows + columns) * chunks * prefetch <= 16 * threads
-            and chunks // slices <= 8
+            and chunks // slices <= (2 if device.kind == "software" else 8)
             and tile.shared_chunks(device, cooperative) * CHUNK_BYTES <= device.shared_bytes
         ):
             tiles.append(tile)
     return tiles
 
 
-def estimate(problem: Problem, tile: Tile, device: Capabilities) -> float:
-    """Microseconds."""
-    threads = tile.threads(device, problem.cooperative)
-    depth = tile.chunks * chunk_elements(problem.cooperative)
+@dataclass(frozen=True)
+class Costs:
+    """Microseconds that one compute unit spends on each thing. benchmarks/fit_costs.py fits them to measurements."""
+
+    product: float  # a million multiply-adds
+    shared_read: float  # a megabyte
+    load: float  # a megabyte from memory
+    step_threads: float  # a thousand threads through one step's bookkeeping
+    result: float  # a thousand sums through the epilogue
+    slice_result: float  # a thousand sums through shared memory
+    split_result: float  # a thousand sums through memory
+    # What a workgroup waits for, which other workgroups on the unit can hide.
+    memory_wait: float
+    barrier_wait: float
+    load_wait: float  # for each load of a thread
+    drain_wait: float  # for each pass through the epilogue
+    split_wait: float
+    gather_wait: float  # for each partial sum that a thread reads
+    launch: float
+    # Not times.
+    busy_threads: float  # how many it takes to keep a unit's arithmetic busy
+    base_registers: float
+    overlap: float  # the order of the norm that joins work and waiting
+
+
+COSTS = {
+    True: Costs(0.8, 4.5, 15.0, 0.1, 0.05, 0.02, 0.15, 0.5, 0.03, 0.01, 0.4, 1.5, 0.03, 3.0, 200.0, 40.0, 2.0),
+    False: Costs(4.6, 1.2, 15.0, 0.1, 0.05, 0.02, 0.15, 0.5, 0.03, 0.01, 0.2, 1.5, 0.03, 3.0, 200.0, 40.0, 2.0),
+}
+_REGISTERS_PER_UNIT, _MAX_REGISTERS, _THREADS_PER_UNIT = 65536, 255, 2048
+
+
+def estimate(problem: Problem, tile: Tile, device: Capabilities, costs: Costs | None = None) -> float:
+    """Microseconds: the work on the busiest compute unit, joined with the waits that its workgroups cannot hide."""
+    cooperative, area = problem.cooperative, tile.rows * tile.columns
+    costs, threads = costs or COSTS[cooperative], tile.threads(device, cooperative)
+    depth = tile.chunks * chunk_elements(cooperative)
     steps = math.ceil(problem.depth / depth / tile.splits)
     groups = problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns) * tile.splits
     per_unit = math.ceil(groups / device.compute_units)
-    step_bytes = (tile.rows + tile.columns) * tile.chunks * CHUNK_BYTES
-    shared = (tile.rows * tile.grid_columns + tile.columns * tile.grid_rows) * tile.chunks * CHUNK_BYTES
-    arithmetic = tile.rows * tile.columns * depth / (1.5e6 if problem.cooperative else 2e5)
-    busy = max(arithmetic, step_bytes / 4e4) + (shared / (2e5 if problem.cooperative else 8e5))
-    resident = min(per_unit, max(1, 768 // threads))
-    return (
-        max(per_unit * steps * busy, math.ceil(per_unit / resident) * steps * (0.5 / tile.prefetch + busy))
-        + per_unit * tile.rows * tile.columns * tile.slices / 1e4
-        + (1.5 + tile.splits * tile.rows * tile.columns / 1e4) * (tile.splits > 1)
-    )
+
+    loads = (tile.rows + tile.columns) * tile.chunks / threads
+    sums = area * tile.slices / threads
+    registers = costs.base_registers + 1.3 * sums + 4 * loads * tile.prefetch
+    resident = min(_REGISTERS_PER_UNIT / registers, _THREADS_PER_UNIT) // threads
+    resident = max(1, min(resident, 4 * device.shared_bytes // (tile.shared_chunks(device, cooperative) * CHUNK_BYTES)))
+
+    shared_reads = (tile.rows * tile.grid_columns + tile.columns * tile.grid_rows) * tile.chunks * CHUNK_BYTES
+    arithmetic = (costs.product * area * depth + costs.shared_read * shared_reads) / 1e6
+    step_work = arithmetic + costs.load * loads * threads * CHUNK_BYTES / 1e6 + costs.step_threads * threads / 1e3
+    through_shared = tile.slices if cooperative or tile.slices > 1 else 0
+    end_work = (costs.split_result if tile.splits > 1 else costs.result) + costs.slice_result * through_shared
+    work = per_unit * (steps * step_work + end_work * area / 1e3)
+
+    step_wait = costs.memory_wait / tile.prefetch + costs.barrier_wait / tile.buffers + costs.load_wait * loads
+    step_wait += arithmetic * max(1.0, costs.busy_threads / threads)
+    passes = tile.rows / tile.grid_rows / (16 if cooperative else 1) if through_shared else 1
+    end_wait = costs.memory_wait + costs.drain_wait * passes
+    end_wait += (tile.splits > 1) * (costs.split_wait + costs.gather_wait * tile.splits * area / 4 / threads)
+    wait = (per_unit / resident + math.ceil(per_unit / resident) if per_unit > resident else 2) / 2 * (steps * step_wait + end_wait)
+
+    spilling = max(1.0, registers / _MAX_REGISTERS) ** 3
+    return costs.launch + spilling * float((work**costs.overlap + wait**costs.overlap) ** (1 / costs.overlap))
 
 
 def candidates(problem: Problem, device: Capabilities) -> list[Tile]:
     """The tiles that make sense for a problem."""
     found = []
-    can_split = "vulkanMemoryModel" in device.features
+    can_split = "vulkanMemoryModelDeviceScope" in device.features
     for tile in device_tiles(device, problem.cooperative):
         depth = tile.chunks * chunk_elements(problem.cooperative)
         if tile.rows >= max(64, 2 * problem.rows) or tile.columns >= max(64, 2 * problem.columns) or depth >= max(64, 2 * problem.depth):

@@ -1,0 +1,99 @@
+"""Times whole models from CPU input to CPU output, beside PyTorch, and checks every result.
+
+python benchmarks/run.py                      the four main models at batch 1 and 32, in both precisions
+python benchmarks/run.py --models wide --batches 1 3
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import models
+import peers
+import torch
+from timing import TOLERANCE, milliseconds, relative_error
+
+import vkdelegate
+
+COLUMNS = ("vkdelegate", "cuda_graph", "cuda_eager", "ncnn", "cpu_eager", "error", "dispatches", "barriers", "load_seconds")
+
+
+def lower(folder: Path, name: str, batch: int, precisions: list[str]) -> None:
+    torch.set_num_threads(2)
+    model, inputs = models.make(name, batch)
+    exported = torch.export.export(model, inputs)
+    torch.save((model, inputs), folder / f"{name}-{batch}.pt")
+    for precision in precisions:
+        vkdelegate.lower(exported, precision=precision, strict=True).save(folder / f"{name}-{batch}-{precision}.vkd")
+
+
+def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) -> list[dict]:
+    model, inputs = torch.load(folder / f"{name}-{batch}.pt", weights_only=False)
+    expected = model(*inputs)
+    cpu_time, rows = milliseconds(partial(model, *inputs), 0.1), []
+    for precision in options.precisions:
+        path = folder / f"{name}-{batch}-{precision}.vkd"
+        run = vkdelegate.load(path).module(options.device)
+        if options.tune:
+            vkdelegate.tune(run, inputs)
+            vkdelegate.load(path).module(options.device)
+        del run
+        start = time.perf_counter()
+        run = vkdelegate.load(path).module(options.device)
+        row = {"model": name, "batch": batch, "precision": precision, "load_seconds": time.perf_counter() - start}
+        row |= {"error": relative_error(run(*inputs), expected), "cpu_eager": cpu_time}
+        row |= {"dispatches": run.stats.dispatches, "barriers": run.stats.barriers}
+        calls = {"vkdelegate": partial(run, *inputs)}
+        if torch.cuda.is_available():
+            calls |= peers.cuda_calls(model, inputs, precision)
+        row |= {column: milliseconds(call, options.seconds) for column, call in calls.items()}
+        print(f"\n{name}, batch {batch}, {precision}, on {run.session.device.capabilities.name}: {row['vkdelegate']:.3f} ms")
+        print(vkdelegate.profile(run, inputs, repeats=3).table(rows=options.kernels), flush=True)
+        rows.append(row)
+    return rows
+
+
+def print_table(rows: list[dict]) -> None:
+    columns = ["model", "batch", "precision", *(column for column in COLUMNS if any(column in row for row in rows))]
+    print("\nMilliseconds a call; the error is relative to the largest output; the load is a second one.\n")
+    print("| " + " | ".join(columns) + " |\n|" + "---|" * len(columns))
+    for row in rows:
+        cells = (row.get(column, "") for column in columns)
+        print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=["main"], choices=["main", "wide", *models.CASES])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "fp16"], choices=["fp32", "fp16"])
+    parser.add_argument("--device", help="part of the Vulkan device's name")
+    parser.add_argument("--tune", action="store_true", help="time candidate tiles first")
+    parser.add_argument("--seconds", type=float, default=0.3, help="how long to time each call")
+    parser.add_argument("--kernels", type=int, default=12, help="rows of each profile")
+    parser.add_argument("--json", type=Path, help="also write the table here")
+    options = parser.parse_args()
+    names = [name for chosen in options.models for name in {"main": models.MAIN, "wide": models.WIDE}.get(chosen, [chosen])]
+    cases = [(name, batch) for name in names for batch in options.batches]
+
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        with ProcessPoolExecutor(max(1, min(len(cases), (os.cpu_count() or 2) // 2)), multiprocessing.get_context("spawn")) as pool:
+            for lowering in [pool.submit(lower, Path(scratch), *case, options.precisions) for case in cases]:
+                lowering.result()
+        rows = [row for case in cases for row in measure(Path(scratch), *case, options)]
+    print_table(rows)
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+    if wrong := [row for row in rows if not row["error"] <= TOLERANCE[row["precision"]]]:
+        sys.exit(f"Wrong results: {wrong}")
+
+
+if __name__ == "__main__":
+    main()
