@@ -1,6 +1,7 @@
 """From an ExportedProgram to the functional graph that passes work on."""
 
 import copy
+import functools
 import warnings
 from typing import Any
 
@@ -22,13 +23,21 @@ _MORE_DECOMPOSITIONS = (
     "_batch_norm_no_update _native_batch_norm_legit _native_batch_norm_legit_functional grid_sampler_2d "
     "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d upsample_nearest1d upsample_nearest2d "
     "upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d lstm gru rnn_relu "
-    "rnn_tanh take nll_loss2d_forward"
+    "rnn_tanh nll_loss2d_forward"
 )
 
 
-def _decompositions(blocklist: Blocklist) -> dict[Any, Any]:
-    table = {**get_decompositions([getattr(aten, name) for name in _MORE_DECOMPOSITIONS.split()])}
-    table = {**torch.export.default_decompositions().materialize(), **table}
+@functools.cache
+def _aten_decompositions() -> dict[Any, Any]:
+    more = get_decompositions([getattr(aten, name) for name in _MORE_DECOMPOSITIONS.split()])
+    return {**torch.export.default_decompositions().materialize(), **more}
+
+
+def _decompositions(exported: ExportedProgram, blocklist: Blocklist) -> dict[Any, Any]:
+    """For every operator that has no builder."""
+    table = _aten_decompositions()
+    if any(getattr(node.target, "namespace", "aten") != "aten" for node in exported.graph.nodes):
+        table = {**torch.export.default_decompositions().materialize(), **table}  # it may have been defined since
     return {operator: how for operator, how in table.items() if not has_op(operator) and not blocklist.blocks_operator(operator)}
 
 
@@ -64,7 +73,7 @@ def _with_aliases_as_buffers(exported: ExportedProgram) -> ExportedProgram:
 def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> Model:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own use of its deprecated pytree classes
-        functional = _with_aliases_as_buffers(exported).run_decompositions(_decompositions(blocklist))
+        functional = _with_aliases_as_buffers(exported).run_decompositions(_decompositions(exported, blocklist))
     graph, signature = functional.graph, functional.graph_signature
     tensors = {**functional.state_dict, **functional.constants}
     model = Model(functional.graph_module, precision, functional.range_constraints, functional.call_spec)

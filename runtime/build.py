@@ -60,7 +60,9 @@ class GraphBuilder:
         builder = get_op_fn(node.operator)
         types = [self.type_of(value) for value in node.results]
         self.graph.origin = (node.operator, node.module)
-        built = builder(self.graph, Args({name: self._decode(value) for name, value in node.arguments.items()}, types))
+        args = Args({name: self._decode(value) for name, value in node.arguments.items()}, types)
+        is_empty = all(0 in kind.shape for kind in types)
+        built = [self.graph.full(kind.shape, 0, kind.dtype) for kind in types] if is_empty else builder(self.graph, args)
         results = [built] if isinstance(built, Value) else built
         require(len(results) == len(types), f"the builder gave {len(results)} results for {len(types)}")
         for number, value, kind in zip(node.results, results, types, strict=True):

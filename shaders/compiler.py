@@ -22,20 +22,24 @@ SOURCE_FOLDER = Path(__file__).parent
 _MEMORY_MODEL_LINE = "#define USES_MEMORY_MODEL 1\n"
 _TARGET_SPIRV = 6
 _GENERATE_SPIRV_DIRECTLY = 1 << 10
-_OPTION_CAPABILITY, _OPTION_OPTIMIZATION = 39, 46
+_OPTION_CAPABILITY = 39
 _ROW_MAJOR = 1
 # A session keeps every module that it has loaded, about 0.8 MB each.
 _KERNELS_PER_SESSION = 64
 
 _RELEASE = 2
-_GLOBAL_CREATE_SESSION, _GLOBAL_FIND_PROFILE, _GLOBAL_FIND_CAPABILITY = 3, 4, 21
+_GLOBAL_CREATE_SESSION, _GLOBAL_FIND_PROFILE, _GLOBAL_FIND_CAPABILITY = 3, 4, 22
 _SESSION_CREATE_COMPOSITE, _SESSION_LOAD_SOURCE = 6, 20
 _COMPONENT_GET_CODE, _COMPONENT_LINK, _MODULE_FIND_ENTRY_POINT = 6, 10, 17
 _BLOB_POINTER, _BLOB_SIZE = 3, 4
 
 
+class _OptionValue(ctypes.Structure):
+    _fields_ = (("kind", c_int), ("integers", c_int * 2), ("strings", c_char_p * 2))
+
+
 class _Option(ctypes.Structure):
-    _fields_ = (("name", c_int), ("kind", c_int), ("integers", c_int * 2), ("strings", c_char_p * 2))
+    _fields_ = (("name", c_int), ("value", _OptionValue))
 
 
 class _TargetDesc(ctypes.Structure):
@@ -110,9 +114,8 @@ class _Compiler:
         self._compiled = 0
 
     def _new_session(self, memory_model: bool) -> c_void_p:
-        # Drivers optimize SPIR-V themselves, so Slang's optimizer would only add to the first load.
-        options = (_Option * 2)(_Option(name=_OPTION_OPTIMIZATION), _Option(name=_OPTION_CAPABILITY))
-        options[1].integers[0] = _call(self._global, _GLOBAL_FIND_CAPABILITY, c_int, b"vk_mem_model")
+        option = _Option(name=_OPTION_CAPABILITY)
+        option.value.integers[0] = _call(self._global, _GLOBAL_FIND_CAPABILITY, c_int, b"vk_mem_model")
         target = _TargetDesc(
             size=ctypes.sizeof(_TargetDesc),
             format=_TARGET_SPIRV,
@@ -126,8 +129,8 @@ class _Compiler:
             matrix_layout=_ROW_MAJOR,
             search_paths=(c_char_p * 1)(bytes(SOURCE_FOLDER)),
             search_path_count=1,
-            options=options,
-            option_count=2 if memory_model else 1,
+            options=ctypes.pointer(option),
+            option_count=int(memory_model),
         )
         session = c_void_p()
         _call(self._global, _GLOBAL_CREATE_SESSION, c_int, byref(description), byref(session))

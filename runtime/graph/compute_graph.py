@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from vkdelegate.runtime.graph.dtypes import DEVICE_DTYPES
-from vkdelegate.runtime.graph.expr import TRUE, Expr, constant, in_range, rewrite
+from vkdelegate.runtime.graph.expr import TRUE, Expr, constant, in_range, number, rewrite
 from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Shape, Size, clamp, flatten, limits, product, unflatten
 from vkdelegate.runtime.graph.values import (
     Constant,
@@ -91,6 +91,9 @@ class ComputeGraph:
             value = Map(shape, body.dtype, _drop_empty_reads(body), must_store)
         return self.add(value)
 
+    def full(self, shape: Sequence[Size], value: float | Size, dtype: str) -> Value:
+        return self.map(shape, lambda _: number(value, dtype))
+
     def cast(self, value: Value, dtype: str) -> Value:
         return value if value.dtype == dtype else self.map(value.shape, lambda index: value.unchecked(index).to(dtype))
 
@@ -136,7 +139,7 @@ class ComputeGraph:
         self.assume_equal(batch, right_batch)
         self.assume_equal(depth, right_depth)
         if depth == 0:
-            return self.map((batch, rows, columns), lambda _: constant(0, "float32"))
+            return self.full((batch, rows, columns), 0, "float32")
         return self.add(Contraction((batch, rows, columns), "float32", left, right, is_convolution))
 
     def scatter(

@@ -393,7 +393,7 @@ def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
     index: list[Size] = []
     outer: Size = 0
     for axis, size in enumerate(shape):
-        if size == 1:
+        if size == 1 or 0 in shape:
             index.append(0)
         else:
             quotient = position // product(shape[axis + 1 :])

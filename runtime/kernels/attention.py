@@ -11,7 +11,7 @@ from vkdelegate.runtime.graph.values import Attention
 from vkdelegate.runtime.kernels.contractions import fragment_constants, read_operand
 from vkdelegate.runtime.kernels.function import literal
 from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter
-from vkdelegate.runtime.kernels.tiles import CHUNK_BYTES, chunk_elements
+from vkdelegate.runtime.kernels.tiles import CHUNK_BYTES, chunk_elements, joined, resident_groups
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,42 @@ def attention_candidates(problem: AttentionProblem, device: Capabilities) -> lis
     return found
 
 
-def estimate_attention(problem: AttentionProblem, tile: AttentionTile, device: Capabilities) -> float:
+@dataclass(frozen=True)
+class AttentionCosts:
+    """Microseconds, as in tiles.Costs."""
+
+    product: float  # a million multiply-adds
+    load: float  # a million elements of keys and values
+    shared_read: float  # a million reads by a thread
+    softmax: float  # a thousand threads through one query's step
+    score: float  # a thousand scores
+    step_wait: float
+    launch: float
+    busy_threads: float
+    base_registers: float
+    shared_per_unit: float
+    overlap: float
+
+
+ATTENTION_COSTS = {
+    True: AttentionCosts(1.12, 7.37, 0.37, 0.0875, 0.108, 0.595, 2.62, 181.0, 39.9, 0.714, 2.86),
+    False: AttentionCosts(2.18, 19.1, 7.18, 0.00876, 0.0795, 0.0249, 5.13, 212.0, 134.0, 3.0, 1.08),
+}
+
+
+def estimate_attention(problem: AttentionProblem, tile: AttentionTile, device: Capabilities, costs: AttentionCosts | None = None) -> float:
     """Microseconds."""
-    features = sum(tile.padded_features(problem))
+    costs, (key_features, value_features) = costs or ATTENTION_COSTS[problem.cooperative], tile.padded_features(problem)
+    elements, queries = tile.keys * (key_features + value_features), tile.queries * tile.row_threads / tile.threads
     per_unit = math.ceil(problem.heads * math.ceil(problem.queries / tile.queries) / device.compute_units)
     steps = math.ceil(problem.keys / tile.keys)
-    busy = tile.keys * features * (tile.queries + 16) / (5e5 if problem.cooperative else 1e5)
-    return max(per_unit * steps * busy, steps * (1 + busy * max(1, 256 / tile.threads)))
+    reads = tile.queries * (key_features * tile.row_threads + tile.keys * tile.row_threads) + elements * tile.threads / tile.row_threads
+    work = (costs.product * elements * tile.queries + costs.load * elements + costs.shared_read * reads) / 1e6
+    work += (costs.softmax * queries * tile.threads + costs.score * tile.queries * tile.keys) / 1e3
+    registers = costs.base_registers + (tile.queries * (2 * tile.keys + value_features) + 4 * elements / chunk_elements(problem.cooperative)) / tile.threads
+    resident = resident_groups(tile.threads, registers, tile.shared_bytes(problem) / costs.shared_per_unit, device)
+    wait = max(1.0, per_unit / resident) * ((steps + 1) * costs.step_wait + steps * work * max(1.0, costs.busy_threads / tile.threads))
+    return costs.launch + joined(per_unit * steps * work, wait, costs.overlap, registers)
 
 
 def attention_kernel(job: Job, problem: AttentionProblem, tile: AttentionTile) -> Kernel:

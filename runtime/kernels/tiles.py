@@ -100,14 +100,26 @@ class Costs:
     # Not times.
     busy_threads: float  # how many it takes to keep a unit's arithmetic busy
     base_registers: float
+    sum_registers: float  # for each sum that a thread holds
+    shared_per_unit: float  # in workgroups that use all the shared memory that they may
     overlap: float  # the order of the norm that joins work and waiting
 
 
 COSTS = {
-    True: Costs(0.8, 4.5, 15.0, 0.1, 0.05, 0.02, 0.15, 0.5, 0.03, 0.01, 0.4, 1.5, 0.03, 3.0, 200.0, 40.0, 2.0),
-    False: Costs(4.6, 1.2, 15.0, 0.1, 0.05, 0.02, 0.15, 0.5, 0.03, 0.01, 0.2, 1.5, 0.03, 3.0, 200.0, 40.0, 2.0),
+    True: Costs(0.237, 0.43, 2.17, 0.202, 0.133, 0.0239, 0.17, 0.144, 0.0983, 0.013, 0.18, 0.999, 0.0211, 3.11, 334.0, 48.2, 1.24, 0.67, 0.848),
+    False: Costs(4.09, 0.505, 12.9, 0.367, 0.195, 0.00447, 0.415, 0.0109, 0.00178, 0.0354, 0.278, 1.43, 0.0475, 3.75, 273.0, 64.0, 1.3, 1.88, 1.77),
 }
 _REGISTERS_PER_UNIT, _MAX_REGISTERS, _THREADS_PER_UNIT = 65536, 255, 2048
+
+
+def resident_groups(threads: int, registers: float, shared_bytes: float, device: Capabilities) -> float:
+    """How many workgroups a compute unit holds at once."""
+    return max(1.0, min(min(_REGISTERS_PER_UNIT / registers, _THREADS_PER_UNIT) / threads, device.shared_bytes / shared_bytes))
+
+
+def joined(work: float, wait: float, overlap: float, registers: float) -> float:
+    spilling = max(1.0, registers / _MAX_REGISTERS) ** 3
+    return spilling * float((work**overlap + wait**overlap) ** (1 / overlap))
 
 
 def estimate(problem: Problem, tile: Tile, device: Capabilities, costs: Costs | None = None) -> float:
@@ -121,9 +133,9 @@ def estimate(problem: Problem, tile: Tile, device: Capabilities, costs: Costs | 
 
     loads = (tile.rows + tile.columns) * tile.chunks / threads
     sums = area * tile.slices / threads
-    registers = costs.base_registers + 1.3 * sums + 4 * loads * tile.prefetch
-    resident = min(_REGISTERS_PER_UNIT / registers, _THREADS_PER_UNIT) // threads
-    resident = max(1, min(resident, 4 * device.shared_bytes // (tile.shared_chunks(device, cooperative) * CHUNK_BYTES)))
+    registers = costs.base_registers + costs.sum_registers * sums + 4 * loads * tile.prefetch
+    shared_bytes = tile.shared_chunks(device, cooperative) * CHUNK_BYTES
+    resident = resident_groups(threads, registers, shared_bytes / costs.shared_per_unit, device)
 
     shared_reads = (tile.rows * tile.grid_columns + tile.columns * tile.grid_rows) * tile.chunks * CHUNK_BYTES
     arithmetic = (costs.product * area * depth + costs.shared_read * shared_reads) / 1e6
@@ -137,10 +149,8 @@ def estimate(problem: Problem, tile: Tile, device: Capabilities, costs: Costs | 
     passes = tile.rows / tile.grid_rows / (16 if cooperative else 1) if through_shared else 1
     end_wait = costs.memory_wait + costs.drain_wait * passes
     end_wait += (tile.splits > 1) * (costs.split_wait + costs.gather_wait * tile.splits * area / 4 / threads)
-    wait = (per_unit / resident + math.ceil(per_unit / resident) if per_unit > resident else 2) / 2 * (steps * step_wait + end_wait)
-
-    spilling = max(1.0, registers / _MAX_REGISTERS) ** 3
-    return costs.launch + spilling * float((work**costs.overlap + wait**costs.overlap) ** (1 / costs.overlap))
+    wait = max(1.0, per_unit / resident) * (steps * step_wait + end_wait)
+    return costs.launch + joined(work, wait, costs.overlap, registers)
 
 
 def candidates(problem: Problem, device: Capabilities) -> list[Tile]:

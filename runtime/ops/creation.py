@@ -15,7 +15,7 @@ def _register_fill(overloads: str, value: float | str) -> None:
     @register_aten(overloads)
     def fill(graph: ComputeGraph, args: Args) -> Value:
         filler = getattr(args, value) if isinstance(value, str) else value
-        return graph.map(args.result.shape, lambda _: number(filler, args.result.dtype))
+        return graph.full(args.result.shape, filler, args.result.dtype)
 
 
 _register_fill("full full_like new_full", "fill_value")
@@ -49,7 +49,7 @@ def copy(graph: ComputeGraph, args: Args) -> Value:
 @register_aten("native_dropout")
 def dropout(graph: ComputeGraph, args: Args) -> Sequence[Value]:
     require(args.train is False or args.p == 0, "dropout is random in training mode")
-    return args.input, graph.map(args.input.shape, lambda _: TRUE)
+    return args.input, graph.full(args.input.shape, True, "bool")
 
 
 @register_aten("tril")

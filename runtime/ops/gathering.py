@@ -40,11 +40,15 @@ def index_select(graph: ComputeGraph, args: Args) -> Value:
 @register_aten("gather")
 def gather(graph: ComputeGraph, args: Args) -> Value:
     value, positions = at_least_1d(graph, args.self), at_least_1d(graph, args.index)
-    if positions.numel == 0:
-        return as_type(graph, positions, args.result)
     axis = axis_of(args.dim, value.rank)
     gathered = graph.map(positions.shape, lambda i: value[replaced(i, axis, checked(graph, positions[i], value.shape[axis]))])
     return as_type(graph, gathered, args.result)
+
+
+@register_aten("take")
+def take(graph: ComputeGraph, args: Args) -> Value:
+    flat = graph.reshape(args.self, (args.self.numel,))
+    return graph.map(args.result.shape, lambda i: flat[checked(graph, args.index[i], flat.numel, from_end=True),])
 
 
 @dataclass(frozen=True)

@@ -127,5 +127,5 @@ def batch_norm(graph: ComputeGraph, args: Args) -> Sequence[Value]:
         )
         return call("multiply", value - mean, call("inverseRoot", variance + args.eps))
 
-    unused = [graph.map(kind.shape, lambda _, kind=kind: number(0, kind.dtype)) for kind in args.results[1:]]  # type: ignore[misc]
+    unused = [graph.full(kind.shape, 0, kind.dtype) for kind in args.results[1:]]
     return [_affine(graph, graph.map(args.input.shape, normalize), args, _per_channel(args.input)), *unused]

@@ -61,7 +61,6 @@ def _sliding(args: Args, count: int) -> tuple[Window, Taps]:
 def _adaptive(args: Args, count: int) -> tuple[list[Size], Taps, Callable[[Shape], Size]]:
     """The largest window, the taps, and the size of each place's own window."""
     axes = list(zip(args.self.shape[-count:], args.result.shape[-count:], strict=True))
-    require(all(places != 0 for _, places in axes), "the result is empty")
 
     def spans(place: Shape) -> list[tuple[Size, Size]]:
         starts = [at * length // places for at, (length, places) in zip(place, axes, strict=True)]

@@ -25,7 +25,7 @@ _COMBINE = {"sum": "add", "add": "add", "mean": "add", "prod": "multiply", "mult
 def _pairwise(graph: ComputeGraph, places: Value, updates: Value, combine: str | None) -> tuple[Value, Value, Value]:
     (count,) = places.shape
     if count == 1:
-        return places, updates, graph.map((1,), lambda _: TRUE)
+        return places, updates, graph.full((1,), True, "bool")
     if ("is last", places) not in graph.shared:
         later = graph.map((count, count), lambda i: where(places[i[:1]].equals(places[i[1:]]), number(i[1]), 0))
         last = fold(graph, later, "maximum")
@@ -154,7 +154,7 @@ def scatter(graph: ComputeGraph, args: Args) -> Value:
 
     result = totals = into(base, args.get("src", args.get("value")))
     if reduction == "mean":
-        counts = into(graph.map(base.shape, lambda _: constant(1, "int32")), 1)
+        counts = into(graph.full(base.shape, 1, "int32"), 1)
         divide, dtype = "preciseDivide" if base.dtype in FLOATS else "floorDivide", math_dtype(base.dtype)
         result = graph.map(base.shape, lambda index: call(divide, totals[index].to(dtype), counts[index].to(dtype)))
     return as_type(graph, result, args.result)

@@ -89,8 +89,6 @@ def join(graph: ComputeGraph, parts: Sequence[Value], axis: int) -> Value:
 @register_aten("cat")
 def cat(graph: ComputeGraph, args: Args) -> Value:
     parts = [graph.cast(part, args.result.dtype) for part in args.tensors if part.numel != 0]
-    if not parts:
-        return graph.map(args.result.shape, lambda _: constant(0, args.result.dtype))
     return join(graph, parts, axis_of(args.dim, len(args.result.shape)))
 
 
@@ -125,8 +123,6 @@ def flip(graph: ComputeGraph, args: Args) -> Value:
 @register_aten("repeat")
 def repeat(graph: ComputeGraph, args: Args) -> Value:
     value, added = args.self, len(args.repeats) - args.self.rank
-    if value.numel == 0:
-        return graph.reshape(value, args.result.shape)
     return graph.map(args.result.shape, lambda i: value[[part % size for part, size in zip(i[added:], value.shape, strict=True)]])
 
 
@@ -183,7 +179,6 @@ def constant_pad(graph: ComputeGraph, args: Args) -> Value:
 def _register_edge_pad(overloads: str, inward: Callable[[Size, Size], Size]) -> None:
     @register_aten(overloads)
     def pad(graph: ComputeGraph, args: Args) -> Value:
-        require(args.self.numel != 0 or 0 in args.result.shape, "an empty tensor has no edge")
         return graph.map(args.result.shape, lambda i: args.self[list(map(inward, _unpadded(i, args.padding), args.self.shape))])
 
 

@@ -1,0 +1,75 @@
+"""Runs every test on the project's lavapipe, under the validation layer, which must stay silent.
+
+Set VK_DRIVER_FILES to test another driver.
+"""
+
+import ctypes
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+TOOLS = Path(__file__).parent.parent / ".vulkan"
+VALIDATES = (TOOLS / "lib/libVkLayer_khronos_validation.so").exists()
+VALIDATION_LOG = Path(tempfile.mkdtemp(prefix="vkdelegate-tests-")) / "validation.log"
+
+if VALIDATES:
+    # The layer needs a newer C++ library than the system's, so it has to load before torch brings that one in.
+    ctypes.CDLL(str(TOOLS / "lib/libVkLayer_khronos_validation.so"))
+    os.environ.setdefault("VK_DRIVER_FILES", str(next(TOOLS.glob("share/vulkan/icd.d/lvp_icd*.json"))))
+    os.environ |= {
+        "VK_LAYER_PATH": str(TOOLS / "share/vulkan/explicit_layer.d"),
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
+        "VK_KHRONOS_VALIDATION_REPORT_FLAGS": "error,warn",
+        "VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT": "false",
+        "VK_KHRONOS_VALIDATION_LOG_FILENAME": str(VALIDATION_LOG),
+    }
+# Apart from the user's own cache, whose tuned tiles would change what is tested.
+os.environ.setdefault("VKDELEGATE_CACHE", str(Path(__file__).parent.parent / "build/test-cache"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--opinfo-share", type=float, default=0.03, help="the share of OpInfo cases to run; 1 runs all")
+    parser.addoption("--opinfo-seed", type=int, default=0, help="picks the share")
+    parser.addoption("--opinfo-samples", type=int, default=None, help="the most samples of each case")
+
+
+def pytest_configure(config):
+    import torch
+
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+
+
+class ValidationLog:
+    def __init__(self):
+        self.position = 0
+
+    def take(self):
+        """What the layer has reported since the last call."""
+        text = VALIDATION_LOG.read_bytes()[self.position :] if VALIDATION_LOG.exists() else b""
+        self.position += len(text)
+        return text.decode(errors="replace")
+
+
+@pytest.fixture(scope="session")
+def validation_log():
+    return ValidationLog()
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_valid(validation_log):
+    import torch
+
+    torch.manual_seed(0)
+    yield
+    assert validation_log.take() == ""
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])]
+    whole = [value for report in reports for name, value in report.user_properties if name == "delegated_whole"]
+    if whole:
+        terminalreporter.write_line(f"OpInfo: {sum(whole)} of {len(whole)} float32 operators are delegated whole")

@@ -1,0 +1,102 @@
+"""PyTorch's own operator samples, through the public API, against eager.
+
+`pytest tests/test_opinfo.py -n auto --opinfo-share 1` runs them all.
+"""
+
+import random
+
+import pytest
+import torch
+from helpers import export
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import vkdelegate
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+DTYPES = [getattr(torch, name) for name in "float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()]
+# Each element is within this share of its own size, plus this share of the largest element.
+TOLERANCES = {torch.float16: (4e-3, 4e-3), torch.bfloat16: (3e-2, 3e-2)}
+FLOAT32_TOLERANCE = (1e-4, 1e-5)
+SAMPLES_PER_PROGRAM = 16
+
+UNDEFINED_VALUES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# PyTorch leaves open which of several equal elements these pick, so only the values are compared.
+UNDEFINED_TIES = {"topk", "sort"}
+
+
+def pytest_generate_tests(metafunc):
+    share, seed = metafunc.config.getoption("opinfo_share"), metafunc.config.getoption("opinfo_seed")
+    cases = [(op, dtype) for dtype in DTYPES for op in op_db if dtype in op.supported_dtypes("cpu")]
+    named = {f"{op.formatted_name}-{str(dtype).removeprefix('torch.')}": (op, dtype) for op, dtype in cases}
+    chosen = {name: case for name, case in named.items() if random.Random(f"{seed} {name}").random() < share}
+    metafunc.parametrize(("op", "dtype"), chosen.values(), ids=chosen.keys())
+
+
+def as_function(op, samples):
+    """One function of all the samples' tensors."""
+    leaves, tree = pytree.tree_flatten([((sample.input, *sample.args), sample.kwargs) for sample in samples], is_leaf=lambda leaf: isinstance(leaf, torch.Size))
+    positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*tensors):
+        given = dict(zip(positions, tensors, strict=True))
+        calls = pytree.tree_unflatten([given.get(position, leaf) for position, leaf in enumerate(leaves)], tree)
+        return [pytree.tree_leaves(op(*args, **kwargs)) for args, kwargs in calls]
+
+    return function, lambda: [copy_of(leaves[position]) for position in positions]
+
+
+def copy_of(tensor):
+    if tensor.layout != torch.strided or tensor.is_conj():
+        return tensor.clone()
+    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def seeded(function, inputs):
+    torch.manual_seed(1)
+    return function(*inputs)
+
+
+def assert_sample_matches(op, sample, results, expected):
+    assert len(results) == len(expected)
+    for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        if op.name in UNDEFINED_VALUES or (op.name in UNDEFINED_TIES and position == 1 and not sample.kwargs.get("stable")):
+            assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+            continue
+        relative = absolute = 0
+        if isinstance(wanted, torch.Tensor) and (wanted.is_floating_point() or wanted.is_complex()) and wanted.numel():
+            relative, absolute = TOLERANCES.get(wanted.dtype, FLOAT32_TOLERANCE)
+            absolute *= max(1, wanted.to_dense().abs().nan_to_num(0, 0, 0).max().item())
+        describe = lambda message: f"{message}\nResult {position} of {sample.summary()}"  # noqa: E731
+        torch.testing.assert_close(result, wanted, rtol=relative, atol=absolute, equal_nan=True, msg=describe)
+
+
+def run_samples(op, samples):
+    """The reports of the programs that export could capture."""
+    function, inputs = as_function(op, samples)
+    try:
+        expected = seeded(function, inputs())
+        exported = export(function, *inputs())
+        for sample, *pair in zip(samples, seeded(exported.module(), inputs()), expected, strict=True):
+            assert_sample_matches(op, sample, *pair)
+    except Exception:  # eager or export fails, or they disagree with each other
+        return [report for sample in samples for report in run_samples(op, [sample])] if len(samples) > 1 else []
+    run = vkdelegate.lower(exported).module()
+    for sample, *pair in zip(samples, seeded(run, inputs()), expected, strict=True):
+        assert_sample_matches(op, sample, *pair)
+    return [run.report]
+
+
+def test_operator_matches_eager(op, dtype, record_property, pytestconfig):
+    samples = list(op.sample_inputs("cpu", dtype))
+    limit = pytestconfig.getoption("opinfo_samples") or (None if pytestconfig.getoption("opinfo_share") == 1 else SAMPLES_PER_PROGRAM)
+    if limit and len(samples) > limit:
+        samples = random.Random(pytestconfig.getoption("opinfo_seed")).sample(samples, limit)
+    batches = (samples[first : first + SAMPLES_PER_PROGRAM] for first in range(0, len(samples), SAMPLES_PER_PROGRAM))
+    reports = [report for batch in batches for report in run_samples(op, batch)]
+    if not reports:
+        pytest.skip("torch.export captures no sample")
+    if dtype == torch.float32:
+        record_property("delegated_whole", not any(report.fallbacks for report in reports))
+        record_property("fallbacks", sorted({f"{entry.operator}: {entry.reason}" for report in reports for entry in report.fallbacks}))
