@@ -1,7 +1,5 @@
 """From an ExportedProgram to the functional graph that passes work on."""
 
-import copy
-import functools
 import warnings
 from typing import Any
 
@@ -10,35 +8,11 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from vkdelegate.decompositions import decompositions
 from vkdelegate.partitioner import Blocklist
-from vkdelegate.partitioner.torch_private import get_decompositions
+from vkdelegate.partitioner.torch_private import input_guards, with_graph, without_effect_tokens
 from vkdelegate.passes.model import Model
-from vkdelegate.runtime.registry import has_op
 from vkdelegate.shaders.errors import Error
-
-aten = torch.ops.aten
-
-# PyTorch has these decompositions but leaves them out of its default table.
-_MORE_DECOMPOSITIONS = (
-    "_batch_norm_no_update _native_batch_norm_legit _native_batch_norm_legit_functional grid_sampler_2d "
-    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d upsample_nearest1d upsample_nearest2d "
-    "upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d lstm gru rnn_relu "
-    "rnn_tanh nll_loss2d_forward"
-)
-
-
-@functools.cache
-def _aten_decompositions() -> dict[Any, Any]:
-    more = get_decompositions([getattr(aten, name) for name in _MORE_DECOMPOSITIONS.split()])
-    return {**torch.export.default_decompositions().materialize(), **more}
-
-
-def _decompositions(exported: ExportedProgram, blocklist: Blocklist) -> dict[Any, Any]:
-    """For every operator that has no builder."""
-    table = _aten_decompositions()
-    if any(getattr(node.target, "namespace", "aten") != "aten" for node in exported.graph.nodes):
-        table = {**torch.export.default_decompositions().materialize(), **table}  # it may have been defined since
-    return {operator: how for operator, how in table.items() if not has_op(operator) and not blocklist.blocks_operator(operator)}
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -53,30 +27,31 @@ def _with_aliases_as_buffers(exported: ExportedProgram) -> ExportedProgram:
     specs = exported.graph_signature.input_specs
     buffers = {_identity(tensors[spec.target]): spec.arg.name for spec in specs if spec.kind is InputKind.BUFFER and spec.target}
     aliases = {
-        spec.arg.name: buffers[key]
+        spec.target: (spec.arg.name, buffers[key])
         for spec in specs
         if spec.kind is InputKind.CONSTANT_TENSOR and spec.target and (key := _identity(tensors[spec.target])) in buffers
     }
     if not aliases:
         return exported
-    mended = copy.copy(exported)
-    mended._graph_module = copy.copy(exported.graph_module)
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(exported.graph, {}))
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.graph_copy(exported.graph, copies)
+    graph.node_copy(exported.graph.output_node(), copies.__getitem__)
     placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    for alias, buffer in aliases.items():
+    for alias, buffer in aliases.values():
         placeholders[alias].replace_all_uses_with(placeholders[buffer])
-    mended._graph_module.graph = graph
-    return mended
+    # Tracing would still see the unused constants share the buffers' memory.
+    return with_graph(exported, graph, exported.constants | {target: torch.empty_like(tensors[target]) for target in aliases})
 
 
 def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> Model:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own use of its deprecated pytree classes
-        functional = _with_aliases_as_buffers(exported).run_decompositions(_decompositions(exported, blocklist))
+        functional = _with_aliases_as_buffers(exported).run_decompositions(decompositions(exported, blocklist))
+        functional = without_effect_tokens(functional)
     graph, signature = functional.graph, functional.graph_signature
     tensors = {**functional.state_dict, **functional.constants}
     model = Model(functional.graph_module, precision, functional.range_constraints, functional.call_spec)
+    model.guards = input_guards(exported)
 
     by_target: dict[str | None, fx.Node] = {}
     distinct: dict[tuple[Any, ...], fx.Node] = {}

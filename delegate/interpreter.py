@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from vkdelegate import operators  # noqa: F401  (registers them)
 from vkdelegate.partitioner.torch_private import OpOverload, schema_of
 from vkdelegate.runtime.graph.index import evaluate
 from vkdelegate.runtime.schema import Argument, Items, Named, Node, Ref, SizeArgument, Subgraph, decode_size

@@ -7,7 +7,7 @@ import torch
 
 from vkdelegate import tensors
 from vkdelegate.interpreter import host_step
-from vkdelegate.partitioner.records import torch_name
+from vkdelegate.partitioner.records import type_name
 from vkdelegate.partitioner.report import Report
 from vkdelegate.runtime.file import Saved
 from vkdelegate.runtime.graph.dtypes import Array
@@ -17,16 +17,16 @@ from vkdelegate.runtime.signature import Given
 from vkdelegate.shaders.errors import InputError
 from vkdelegate.trees import PytreeContainers
 
-_dtype_name = functools.cache(torch_name)
+_type_name = functools.cache(type_name)
 
 
 class TorchHost(PytreeContainers, Host):
     def describe(self, name: str, given: Any) -> Given:
         if not isinstance(given, torch.Tensor):
             raise InputError(f"Input {name} must be a tensor, but it is a {type(given).__name__}.")
-        if not given.is_cpu or given.layout is not torch.strided:
-            raise InputError(f"Input {name} must be a dense CPU tensor, but it is {torch_name(given.layout)} on {given.device}.")
-        return _dtype_name(given.dtype), tuple(given.shape)
+        if not given.is_cpu:
+            raise InputError(f"Input {name} must be on the CPU, but it is on {given.device}.")
+        return _type_name(given.dtype, given.layout), tuple(given.shape)
 
     def to_array(self, tensor: Any) -> Array:
         return tensors.to_array(tensor)

@@ -11,12 +11,14 @@ from vkdelegate import tensors
 from vkdelegate.partitioner import Recorder, judge, tag_partitions
 from vkdelegate.partitioner.records import named_arguments
 from vkdelegate.partitioner.sizes import Sizes
-from vkdelegate.passes.model import Model
+from vkdelegate.passes.model import Model, match
 from vkdelegate.runtime.file import Saved
 from vkdelegate.runtime.graph.dtypes import Array
 from vkdelegate.runtime.schema import Argument, Node, Partition, ProgramRecord, node_inputs, references
 from vkdelegate.trees import tree_of
 
+aten = torch.ops.aten
+_ROW_WRITES = (aten.index_copy.default, aten.index_put.default)
 _WEIGHT_USERS = ("linear", "conv", "mm", "bmm", "addmm", "matmul", "embedding")
 
 
@@ -33,11 +35,22 @@ def _is_matrix_weight(node: fx.Node) -> bool:
     return all(map(reads_as_weight, node.users))
 
 
+def _is_attention_cache(node: fx.Node) -> bool:
+    """Whether rows are only written into the state, and only attention reads them, as keys or values."""
+    if len(node.users) != 1 or (written := next(iter(node.users))).target not in _ROW_WRITES or named_arguments(written).get("accumulate"):
+        return False
+    results = [user for user in written.users if user.op != "output"]
+    is_returned = list(written.graph.output_node().args[0]).count(written) > 1
+    return bool(results) and not is_returned and all(
+        match(user, aten.scaled_dot_product_attention.default).get("query") not in (None, written) for user in results
+    )
+
+
 def _stored(model: Model, node: fx.Node) -> Array:
     """A copy, so that the program does not change when the caller's model does."""
     tensor = model.tensors[node]
-    may_narrow = model.precision == "fp16" and tensor.dtype == torch.float32 and tensor.dim() > 1 and node not in model.mutated
-    if may_narrow and _is_matrix_weight(node) and (half := tensor.half()).isfinite().all():
+    may_narrow = model.precision == "fp16" and tensor.dtype == torch.float32 and tensor.dim() > 1
+    if may_narrow and (_is_attention_cache if node in model.mutated else _is_matrix_weight)(node) and (half := tensor.half()).isfinite().all():
         return np.asarray(tensors.to_array(half), order="C")
     return np.array(tensors.to_array(tensor), order="C")
 
@@ -101,6 +114,6 @@ def serialize(model: Model) -> Saved:
         input_tree=tree_of(model.call_spec.in_spec),
         output_tree=tree_of(model.call_spec.out_spec),
         updates=updates,
-        conditions=recorder.conditions,
+        conditions=recorder.conditions + list(recorder.sizes.violations(model.guards)),
     )
     return Saved(record, {name: _stored(model, node) for node, name in names.items()})

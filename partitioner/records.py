@@ -33,6 +33,10 @@ def torch_name(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
+def type_name(dtype: torch.dtype, layout: torch.layout) -> str:
+    return torch_name(dtype) if layout == torch.strided else f"{torch_name(layout)} {torch_name(dtype)}"
+
+
 def operator_name(node: fx.Node) -> str:
     target: Any = node.target
     if isinstance(target, OpOverload):
@@ -75,8 +79,8 @@ class Recorder:
 
     def _new_value(self, example: Any) -> int:
         record = ValueRecord()
-        if isinstance(example, torch.Tensor) and example.layout == torch.strided:
-            record.dtype = torch_name(example.dtype)
+        if isinstance(example, torch.Tensor):
+            record.dtype = type_name(example.dtype, example.layout)
             with contextlib.suppress(NotASizeError):
                 record.shape = [self.sizes.encode(size) for size in example.shape]
         self.values.append(record)

@@ -1,7 +1,8 @@
 """PyTorch's symbolic sizes as the file's formulas."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -80,6 +81,14 @@ class Sizes:
             multiply = functools.partial(Formula, "*")
             return functools.reduce(multiply, tops), functools.reduce(multiply, bottoms)
         raise NotASizeError
+
+    def violations(self, guards: Iterable[torch.SymBool]) -> Iterator[SizeRecord]:
+        for guard in guards:
+            condition = symbolic(guard)
+            # Tracing guards against a size of 1 only because it would have broadcast.
+            if not (type(condition).__name__ == "Unequality" and 1 in condition.args):
+                with contextlib.suppress(NotASizeError):
+                    yield self.violation(condition)
 
     def violation(self, condition: Any) -> SizeRecord:
         """A size that is zero exactly when `condition` holds."""

@@ -85,7 +85,7 @@ def build_graph(saved: Saved, partition: Partition, symbols: Mapping[str, Size])
         if value in saved.record.weights and value not in values:
             name, kind = saved.record.weights[value], builder.type_of(value)
             array = saved.weights[name]
-            stored_as = (kind.dtype, "float16") if kind.dtype == "float32" and value not in updated else (kind.dtype,)
+            stored_as = (kind.dtype, "float16") if kind.dtype == "float32" else (kind.dtype,)
             if array.shape != kind.shape or array.dtype.name not in stored_as:
                 raise ValueError(f"the weight {name!r} does not have its recorded type")
             if value in updated:

@@ -26,11 +26,13 @@ KEPT_RECORDINGS = 64
 class Executable:
     """Not thread-safe: its owner makes one call at a time."""
 
-    def __init__(self, graph: ComputeGraph, device: Device) -> None:
+    def __init__(self, graph: ComputeGraph, device: Device, single_step: ComputeGraph | None = None) -> None:
+        """`single_step` is the same graph with every symbol fixed at 1, which fuses further."""
         self.device = device
         self.schedule = schedule(graph, device.capabilities)
         self.pipelines: dict[str, Pipeline] = {}
-        kernels = self.schedule.kernels()
+        self._single_step = single_step and schedule(single_step, device.capabilities)
+        kernels = self.schedule.kernels() + (self._single_step.kernels() if self._single_step else [])
         weights = [storage for kernel in kernels for storage in kernel.pointers if storage.role == "weight"]
         with ThreadPoolExecutor(1) as background:
             building = background.submit(self.build_pipelines, kernels)
@@ -52,6 +54,9 @@ class Executable:
     def device_bytes(self) -> int:
         buffers = [*self.weights.buffers, *self.state.buffers, *self._workspace.buffers.values()]
         return sum(buffer.size for buffer in buffers)
+
+    def schedule_for(self, symbols: Mapping[str, int]) -> Schedule:
+        return self._single_step if self._single_step and set(symbols.values()) == {1} else self.schedule
 
     def _record(self, chosen: Schedule, symbols: Mapping[str, int], *, timed: bool = False) -> Recording:
         plan = Plan(chosen, dict(symbols), self.device.capabilities.max_allocation)
@@ -77,14 +82,14 @@ class Executable:
         self.last = recording
         recording.commands.run()
         if code := recording.error[0]:
-            raise InputError(self.schedule.storages.error_messages[code - 1])
+            raise InputError(recording.error_messages[code - 1])
 
     def __call__(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> list[Array]:
         self.settle()
         key = tuple(symbols.values())
         recording = self._recordings.get(key)
         if recording is None:
-            recording = self._record(self.schedule, symbols)
+            recording = self._record(self.schedule_for(symbols), symbols)
             self._recordings[key] = recording
             if len(self._recordings) > KEPT_RECORDINGS:
                 self._recordings.popitem(last=False)
@@ -107,7 +112,7 @@ class Executable:
         self.settle()
         if not self.device.timestamp_bits:
             raise Error(f"{self.device.capabilities.name} has no timestamps, so it cannot be profiled.")
-        recording = self._record(chosen or self.schedule, symbols, timed=True)
+        recording = self._record(chosen or self.schedule_for(symbols), symbols, timed=True)
         self._run(recording, inputs)
         samples = []
         for _ in range(repeats):

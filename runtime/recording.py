@@ -91,7 +91,7 @@ class Recording:
         graph, storages = schedule.graph, schedule.storages
         self.inputs = [self._view(storages.inputs[number], value.shape) for number, value in enumerate(graph.inputs)]
         self.outputs = [self._view(storages.outputs[value], value.shape) for value in graph.outputs]
-        self.error = self._view(storages.error, (1,))
+        self.error, self.error_messages = self._view(storages.error, (1,)), storages.error_messages
 
     def _bind(self, role: str, memory: Memory) -> list[Buffer]:
         region = self.plan.regions[role]

@@ -1,5 +1,6 @@
 """A program that is loaded on a device. The PyTorch and the NumPy modules are thin layers over it."""
 
+import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -127,8 +128,13 @@ class Session:
         from vkdelegate.runtime.executable import Executable
 
         graph, host = build_graph(self.saved, partition, self._symbols), self._host
+        # A decoder has state, and spends nearly all its calls on a length of 1.
+        ranges, single_step = self.saved.record.symbols, None
+        if partition.updates and ranges and all(limits.low <= 1 for limits in ranges.values()):
+            with contextlib.suppress(UnsupportedError):
+                single_step = build_graph(self.saved, partition, dict.fromkeys(ranges, 1))
         try:
-            executable = Executable(graph, self.device)
+            executable = Executable(graph, self.device, single_step)
         except UnsupportedError as error:
             warnings.warn(f"A partition runs in PyTorch because {error}.", stacklevel=2)
             self.refused.append((partition, str(error)))

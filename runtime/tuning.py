@@ -6,7 +6,7 @@ from typing import Any
 
 from vkdelegate.runtime.executable import Executable
 from vkdelegate.runtime.graph.dtypes import Array
-from vkdelegate.runtime.kernels.choice import Choice
+from vkdelegate.runtime.kernels.choice import AnyFamily, Choice
 
 _REPEATS = 7
 
@@ -18,10 +18,10 @@ class Trial:
     seconds: float
 
 
-def tunable(executable: Executable, symbols: Mapping[str, int]) -> dict[Any, Choice]:
+def tunable(executable: Executable, symbols: Mapping[str, int]) -> dict[tuple[AnyFamily, Any], Choice]:
     """One kernel for each distinct problem that has tiles to choose from."""
-    choices = (choice for level in executable.schedule.levels for choice in level if choice.family)
-    return {choice.problem(symbols): choice for choice in choices if choice.pick(symbols) is not choice.kernels.get(None)}
+    levels = executable.schedule_for(symbols).levels
+    return {choice.task(symbols): choice for level in levels for choice in level if choice.families}
 
 
 def trials(
@@ -32,17 +32,17 @@ def trials(
 ) -> Iterator[list[Trial]]:
     """Rounds that each try one more tile on every problem. `shortlist` picks from the tiles, best estimate first."""
     device, choices = executable.device.capabilities, tunable(executable, symbols)
-    tiles = {problem: shortlist(problem, choice.family.ranked(problem, device)) for problem, choice in choices.items() if choice.family}
+    tiles = {(family, problem): shortlist(problem, family.ranked(problem, device)) for family, problem in choices}
     rounds = [
-        {problem: choices[problem].with_tile(problem, listed[turn]) for problem, listed in tiles.items() if turn < len(listed)}
+        {task: choices[task].with_tile(*task, listed[turn]) for task, listed in tiles.items() if turn < len(listed)}
         for turn in range(max(map(len, tiles.values()), default=0))
     ]
     original = dict(executable.pipelines)
     try:
         executable.build_pipelines(choice.pick(symbols) for tried in rounds for choice in tried.values())
         for turn, tried in enumerate(rounds):
-            changed = executable.schedule.replacing({choice.job: choice for choice in tried.values()})
+            changed = executable.schedule_for(symbols).replacing({choice.job: choice for choice in tried.values()})
             seconds = {dispatch.choice.job: time for dispatch, time in executable.time(inputs, symbols, _REPEATS, changed)}
-            yield [Trial(problem, tiles[problem][turn], seconds.get(choice.job, 0.0)) for problem, choice in tried.items()]
+            yield [Trial(task[1], tiles[task][turn], seconds.get(choice.job, 0.0)) for task, choice in tried.items()]
     finally:
         executable.pipelines = original

@@ -279,3 +279,6 @@ float logAddExp(float a, float b) {
 
 // An integer that sorts as the float does, with both zeros equal and NaN last.
 int sortKey(float x) { return isNan(x) ? 0x7FFFFFFF : signBit(x) ? -int(asuint(x) & ~SIGN_BIT) : asint(x); }
+
+// For |x| < 2^22. Two additions, where a conversion runs at a fraction of the rate on most GPUs.
+float smallIntegerToFloat(int x) { return asfloat(0x4B400000 + x) - 12582912.0; }

@@ -3,11 +3,14 @@
 from vkdelegate.passes import (  # noqa: F401
     anchor_strided_views,
     drop_open_mask,
+    expand_embedding_bag,
     fold_batch_norm,
     fold_constants,
     group_heads,
     merge_duplicates,
     merge_projections,
+    narrow_early,
+    quantize,
     recognize_attention,
     recognize_rms_norm,
     remove_copies,
@@ -18,13 +21,16 @@ from vkdelegate.passes.registry import PassManager, Rewrite, register_pass
 BUILT_IN = (
     "anchor_strided_views",
     "remove_copies",
+    "expand_embedding_bag",
     "fold_constants",
     "merge_duplicates",
     "fold_batch_norm",
     "recognize_rms_norm",
+    "absorb_rms_weight",
     "recognize_attention",
     "group_heads",
     "drop_open_mask",
+    "narrow_early",
     "merge_projections",
 )
 

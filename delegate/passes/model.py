@@ -22,6 +22,7 @@ class Model:
         self.inputs: list[fx.Node] = []
         self.tensors: dict[fx.Node, torch.Tensor] = {}  # the placeholders that hold weights and state
         self.mutated: list[fx.Node] = []
+        self.guards: list[torch.SymBool] = []
         examples = [node.meta.get("val") for node in self.graph.nodes]
         self._fake_mode = detect_fake_mode(examples) or FakeTensorMode(shape_env=ShapeEnv())
 
@@ -47,6 +48,13 @@ class Model:
         return node
 
     def remove_dead_code(self) -> None:
+        self.graph.eliminate_dead_code()
+        # State that nothing reads cannot be seen from outside.
+        output: Any = self.graph.output_node()
+        for state in [node for node in self.mutated if node in self.tensors and not node.users]:
+            position = self.mutated.index(state) - len(self.mutated) + len(output.args[0])
+            output.args = (output.args[0][:position] + output.args[0][position + 1 :],)
+            self.mutated.remove(state)
         self.graph.eliminate_dead_code()
         for node in [node for node in self.tensors if not node.users and node not in self.mutated]:
             del self.tensors[node]

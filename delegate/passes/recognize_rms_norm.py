@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from vkdelegate.passes.model import example, match
+from vkdelegate.passes.model import example, match, same_size
 from vkdelegate.passes.registry import Rewrite, register_pass
 
 aten = torch.ops.aten
@@ -35,3 +35,24 @@ class RecognizeRmsNorm(Rewrite):
         assert parts
         value, epsilon = parts
         return self.model.call(node, aten.rms_norm.default, value, [example(value).shape[-1]], None, epsilon)
+
+
+def _weighted(node: fx.Node) -> tuple[dict[str, Any], fx.Node] | None:
+    for normal, weight in (node.args, node.args[::-1]) if match(node, aten.mul.Tensor) else ():
+        norm: Any = match(normal, aten.rms_norm.default)
+        if norm and norm["weight"] is None and isinstance(weight, fx.Node):
+            fits = same_size(list(example(weight).shape), list(norm["normalized_shape"]))
+            return (norm, weight) if fits and example(weight).dtype == example(normal).dtype else None
+    return None
+
+
+@register_pass("absorb_rms_weight")
+class AbsorbRmsWeight(Rewrite):
+    def verify(self, node: fx.Node) -> bool:
+        return _weighted(node) is not None
+
+    def rewrite(self, node: fx.Node) -> fx.Node:
+        found = _weighted(node)
+        assert found
+        norm, weight = found
+        return self.model.call(node, aten.rms_norm.default, *(norm | {"weight": weight}).values())

@@ -30,6 +30,8 @@ class Rewrite(abc.ABC):
             if node.op == "call_function" and node.users and KEEP_ON_HOST not in node.meta and self.verify(node):
                 users = set(node.users)  # the replacement may itself use the node
                 node.replace_all_uses_with(self.rewrite(node), users.__contains__)
+                if not node.users:  # dead-code removal would keep attention, which counts as random
+                    self.model.graph.erase_node(node)
 
 
 Registered = TypeVar("Registered", bound=Pass | type[Rewrite])

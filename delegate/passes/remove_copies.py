@@ -10,6 +10,7 @@ aten = torch.ops.aten
 _COPIES = (
     aten.alias.default,
     aten.clone.default,
+    aten.copy.default,
     aten.detach.default,
     aten.lift_fresh_copy.default,
     aten._to_copy.default,
@@ -23,11 +24,13 @@ class _RemoveCopies(Rewrite):
     def verify(self, node: fx.Node) -> bool:
         if not match(node, *_COPIES):
             return False
-        before, after = example(node.args[0]), example(node)
+        before, after = example(self.rewrite(node)), example(node)
         return (before.dtype, before.layout) == (after.dtype, after.layout) and same_size(before.shape, after.shape)
 
     def rewrite(self, node: fx.Node) -> fx.Node:
-        return node.all_input_nodes[0]
+        source = node.args[1 if node.target is aten.copy.default else 0]
+        assert isinstance(source, fx.Node)
+        return source
 
 
 @register_pass("remove_copies")

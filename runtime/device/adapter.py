@@ -142,8 +142,8 @@ def _describe(index: int, handle: Any) -> Adapter | None:
     kind, limits = _KINDS[properties.deviceType], properties.limits
     max_threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     subgroup_size, can_require = 1, False
-    shuffles = version_1_1.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
-    if shuffles and {"subgroupSizeControl", "computeFullSubgroups"} <= features:
+    operations = vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT | vk.VK_SUBGROUP_FEATURE_VOTE_BIT
+    if version_1_1.subgroupSupportedOperations & operations == operations and {"subgroupSizeControl", "computeFullSubgroups"} <= features:
         control = _properties(handle, vk.VkPhysicalDeviceSubgroupSizeControlProperties())
         can_require = bool(control.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
         # Without a required size, full subgroups have the device's default size.

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from vkdelegate.runtime.graph.dtypes import DEVICE_DTYPES
 from vkdelegate.runtime.graph.expr import TRUE, Expr, constant, in_range, number, rewrite
-from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Shape, Size, clamp, flatten, limits, product, unflatten
+from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Shape, Size, clamp, flatten, limits, product, typical, unflatten
 from vkdelegate.runtime.graph.values import (
     Constant,
     Contraction,
     Map,
+    RmsNorm,
     RowProgram,
     Scatter,
     Stage,
@@ -47,6 +50,7 @@ class ComputeGraph:
         self.origin = ("", "")
         # Values that builders derive from other values and want to make only once.
         self.shared: dict[tuple[object, ...], Value] = {}
+        self.pending_norms: dict[Value, RmsNorm] = {}  # by result, for a product that can apply the norm itself
 
     @property
     def operator(self) -> str:
@@ -122,6 +126,14 @@ class ComputeGraph:
                 self.assume_equal(size, wanted)
         return value.unchecked([0 if size == 1 else part for size, part in zip(value.shape, index[skipped:], strict=True)])
 
+    def pad(self, value: Value, before: Sequence[int], shape: Sequence[Size]) -> Value:
+        """`value` among zeros, in memory in this order. A weight is padded at load."""
+        if isinstance(value, Constant):
+            widths = [(start, typical(size - old) - start) for start, size, old in zip(before, shape, value.shape, strict=True)]
+            array, name = np.pad(value.array.transpose(value.axes), widths), repr((value.name, value.axes, widths))
+            return self.add(Constant(tuple(shape), value.dtype, name, array, tuple(range(value.rank))))
+        return self.map(shape, lambda i: value.get([part - start for part, start in zip(i, before, strict=True)], 0), must_store=True)
+
     def expand(self, value: Value, shape: Sequence[Size]) -> Value:
         if tuple(shape) == value.shape:
             return value
@@ -133,14 +145,14 @@ class ComputeGraph:
         shape = source.shape if per_element else source.shape[:-1]
         return self.add(RowProgram(shape, result.dtype, source, tuple(stages), result))
 
-    def contract(self, left: Value, right: Value, *, is_convolution: bool = False) -> Value:
+    def contract(self, left: Value, right: Value, *, is_convolution: bool = False, norm: RmsNorm | None = None) -> Value:
         """[batch, m, k] and [batch, n, k] to float32 [batch, m, n]."""
         (batch, rows, depth), (right_batch, columns, right_depth) = left.shape, right.shape
         self.assume_equal(batch, right_batch)
         self.assume_equal(depth, right_depth)
         if depth == 0:
             return self.full((batch, rows, columns), 0, "float32")
-        return self.add(Contraction((batch, rows, columns), "float32", left, right, is_convolution))
+        return self.add(Contraction((batch, rows, columns), "float32", left, right, is_convolution, norm))
 
     def scatter(
         self,

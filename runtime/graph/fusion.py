@@ -132,7 +132,7 @@ class Fusion:
                 total = sum(typical(part.numel) for part in value.sources) if value.body.kind == "guard" else 0
                 scale = typical(value.numel) / max(1, total, typical(source.numel))
             self.uses[source].merge(uses, scale)
-        if isinstance(value, Contraction | Attention):
+        if isinstance(value, Attention) or (isinstance(value, Contraction) and not value.norm):
             for source in value.sources if isinstance(value, Contraction) else (value.key, value.value):
                 self.uses[source].is_operand = True
         if isinstance(value, Contraction) and value.is_convolution:

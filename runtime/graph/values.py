@@ -151,6 +151,15 @@ class Sort(Value):
         return (self.source,)
 
 
+@dataclass(frozen=True)
+class RmsNorm:
+    """A norm in two factors: `scaled`, the input times the norm's weight, and rsqrt(mean(rows ** 2) + epsilon)."""
+
+    rows: Value
+    scaled: Value
+    epsilon: float
+
+
 @dataclass(eq=False, repr=False)
 class Contraction(Value):
     """out[b, m, n] = sum over k of left[b, m, k] * right[b, n, k], in float32."""
@@ -158,10 +167,11 @@ class Contraction(Value):
     left: Value
     right: Value
     is_convolution: bool = False
+    norm: RmsNorm | None = None  # for a single row: `left` is its first factor, and the sums take the second
 
     @property
     def sources(self) -> Sequence[Value]:
-        return self.left, self.right
+        return (self.left, self.right) + ((self.norm.rows,) if self.norm else ())
 
 
 @dataclass(eq=False, repr=False)

@@ -10,7 +10,7 @@ from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph.compute_graph import require
 from vkdelegate.runtime.graph.index import Shape, Symbol, evaluate, leaves, limits
 from vkdelegate.runtime.graph.values import Attention, Contraction, Map, RowProgram, Scan, Scatter, Sort, Value
-from vkdelegate.runtime.kernels import attention, contractions, maps, rows, sequences, tiles
+from vkdelegate.runtime.kernels import attention, contractions, decoding, maps, rows, sequences, tiles
 from vkdelegate.runtime.kernels.kernel import Job, Kernel
 from vkdelegate.shaders import cache
 
@@ -18,7 +18,9 @@ Problem = TypeVar("Problem")
 Tile = TypeVar("Tile")
 
 # A symbolic size gets tiles for these values too, so that no later shape needs a compile.
-_SAMPLED_SIZES = (16, 512)
+_SAMPLED_SIZES = (1, 16, 512)
+# Up to this many rows, reading the other operand once for each is faster than tiling.
+_FEW_ROWS = 2
 
 _UNTILED: dict[type[Value], Callable[[Job], Kernel]] = {
     Map: maps.map_kernel,
@@ -42,85 +44,86 @@ class Family(Generic[Problem, Tile]):
         return sorted(self.candidates(problem, device), key=lambda tile: self.estimate(problem, tile, device))
 
 
+AnyFamily = Family[Any, Any]
 _GEMM = Family(tiles.Problem, tiles.candidates, tiles.estimate, contractions.gemm_kernel)
 _ATTENTION = Family(
     attention.AttentionProblem, attention.attention_candidates, attention.estimate_attention, attention.attention_kernel
 )
 
 
-def _tuning_key(problem: object, device: Capabilities) -> bytes:
-    return repr((problem, device.name, device.driver)).encode()
+_GEMV = Family(tiles.Problem, decoding.vector_candidates, decoding.estimate_vector, decoding.gemv_kernel)
+_DECODE = Family(attention.AttentionProblem, decoding.decode_candidates, decoding.estimate_decode, decoding.decode_kernel)
+
+
+def _tuning_key(problem: object, tile: object, device: Capabilities) -> bytes:
+    return repr((problem, type(tile).__name__, device.name, device.driver)).encode()
 
 
 def remember_tile(problem: object, device: Capabilities, tile: object) -> None:
-    cache.put("tile", _tuning_key(problem, device), str(tile).encode())
+    cache.put("tile", _tuning_key(problem, tile, device), str(tile).encode())
     best_tile.cache_clear()
 
 
 @functools.cache
-def best_tile(family: Family[Any, Any], problem: object, device: Capabilities) -> Any:
+def best_tile(family: AnyFamily, problem: object, device: Capabilities) -> Any:
     found = family.candidates(problem, device)
     require(bool(found), f"no kernel fits the shared memory of {device.name}")
-    if tuned := cache.get("tile", _tuning_key(problem, device)):
+    if tuned := cache.get("tile", _tuning_key(problem, found[0], device)):
         found = [tile for tile in found if str(tile).encode() == tuned] or found
     return min(found, key=lambda tile: family.estimate(problem, tile, device))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Choice:
-    """The kernels that one job may run. Only symbolic sizes need more than one."""
+    """The kernels that one job may run, by family and tile. Only symbolic sizes need more than one."""
 
     job: Job
-    kernels: dict[object, Kernel]  # by tile; an untiled kernel is under None
-    family: Family[Any, Any] | None = None
+    kernels: dict[tuple[AnyFamily | None, Any], Kernel]
+    # For a tiled job: the family for few rows, the family for many, and the problem's sizes, of which the second is rows.
+    families: tuple[AnyFamily, ...] = ()
     sizes: Shape = ()
     cooperative: bool = False
 
-    def problem(self, symbols: Mapping[str, int]) -> Any:
-        assert self.family
-        return self.family.problem(*(max(1, evaluate(size, symbols)) for size in self.sizes), self.cooperative)
+    def task(self, symbols: Mapping[str, int]) -> tuple[AnyFamily, Any]:
+        """The family and its problem at these sizes."""
+        sizes = [max(1, evaluate(size, symbols)) for size in self.sizes]
+        family = self.families[sizes[1] > _FEW_ROWS]
+        return family, family.problem(*sizes, self.cooperative)
 
     def pick(self, symbols: Mapping[str, int]) -> Kernel:
-        if len(self.kernels) == 1 or not (family := self.family):
+        if len(self.kernels) == 1:
             return next(iter(self.kernels.values()))
-        problem = self.problem(symbols)
-        if None in self.kernels and problem.rows <= contractions.MAX_GEMV_ROWS:
-            return self.kernels[None]
-        offered = [tile for tile in self.kernels if tile]
-        return self.kernels[min(offered, key=lambda tile: family.estimate(problem, tile, self.job.device))]
+        return self.kernels[_cheapest(tuple(self.kernels), *self.task(symbols), self.job.device)]
 
-    def with_tile(self, problem: object, tile: object) -> "Choice":
-        assert self.family
-        return dataclasses.replace(self, kernels={tile: self.family.kernel(self.job, problem, tile)})
+    def with_tile(self, family: AnyFamily, problem: object, tile: object) -> "Choice":
+        return dataclasses.replace(self, kernels={(family, tile): family.kernel(self.job, problem, tile)})
 
 
-def _tiled(job: Job, family: Family[Any, Any], sizes: Shape, cooperative: bool) -> Choice:
-    choice = Choice(job, {}, family, sizes, cooperative)
+@functools.lru_cache(maxsize=4096)
+def _cheapest(offered: tuple[Any, ...], family: AnyFamily, problem: object, device: Capabilities) -> Any:
+    fitting = [entry for entry in offered if entry[0] is family]
+    return min(fitting, key=lambda entry: family.estimate(problem, entry[1], device), default=offered[0])
+
+
+def _tiled(job: Job, families: tuple[AnyFamily, AnyFamily], sizes: Shape, operands: Sequence[Value]) -> Choice:
+    choice = Choice(job, {}, families, sizes, contractions.uses_matrices(job, *operands))
     symbols = [leaf for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)]
     samples = [
         {symbol.name: max(limits(symbol.low)[0], min(value, limits(symbol.high)[1])) for symbol in symbols}
         for value in _SAMPLED_SIZES
     ]
-    for problem in dict.fromkeys(choice.problem(sample) for sample in ({}, *samples)):
+    for family, problem in dict.fromkeys(choice.task(sample) for sample in ({}, *samples)):
         tile = best_tile(family, problem, job.device)
-        if tile not in choice.kernels:
-            choice.kernels |= choice.with_tile(problem, tile).kernels
+        if (family, tile) not in choice.kernels:
+            choice.kernels.update(choice.with_tile(family, problem, tile).kernels)
     return choice
 
 
 def choose(job: Job) -> Choice:
     form = job.form
     if isinstance(form, Contraction):
-        fewest, most = limits(form.shape[1])
-        if most <= contractions.MAX_GEMV_ROWS:
-            return Choice(job, {None: contractions.gemv_kernel(job)})
-        cooperative = contractions.uses_matrices(job, form.left, form.right)
-        choice = _tiled(job, _GEMM, (*form.shape, form.left.shape[-1]), cooperative)
-        if fewest <= contractions.MAX_GEMV_ROWS:
-            choice.kernels[None] = contractions.gemv_kernel(job)
-        return choice
+        return _tiled(job, (_GEMV, _GEMM), (*form.shape, form.left.shape[-1]), form.sources)
     if isinstance(form, Attention):
         batches, heads, queries, value_features = form.shape
-        sizes = (batches * heads, queries, *form.key.shape[2:], value_features)
-        return _tiled(job, _ATTENTION, sizes, contractions.uses_matrices(job, form.query, form.key, form.value))
-    return Choice(job, {None: _UNTILED[type(form)](job)})
+        return _tiled(job, (_DECODE, _ATTENTION), (batches * heads, queries, *form.key.shape[2:], value_features), form.sources[:3])
+    return Choice(job, {(None, None): _UNTILED[type(form)](job)})

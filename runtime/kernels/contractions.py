@@ -1,13 +1,11 @@
-"""Kernels for contractions: gemm.slang, and gemv.slang for very few rows."""
+"""Kernels for contractions: see gemm.slang."""
 
 from vkdelegate.runtime.graph.expr import Expr, below, guard, in_range, slot
-from vkdelegate.runtime.graph.index import Size, ceil_divide, coordinate, typical, unflatten
+from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, coordinate, typical, unflatten
 from vkdelegate.runtime.graph.values import Contraction, Value
 from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter, default_threads, power_of_two_above
 from vkdelegate.runtime.kernels.storage import Storage
 from vkdelegate.runtime.kernels.tiles import Problem, Tile, chunk_elements
-
-MAX_GEMV_ROWS = 2
 
 
 def uses_matrices(job: Job, *operands: Value) -> bool:
@@ -20,18 +18,27 @@ def fragment_constants(job: Job, cooperative: bool) -> dict[str, int]:
     return {"COOPERATIVE": cooperative, **dict(zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), shape, strict=False))}
 
 
-def read_operand(job: Job, operand: Value, index: tuple[Size, ...]) -> Expr:
+def read_operand(job: Job, operand: Value, index: Shape, *, may_be_half: bool = True) -> Expr:
     """An element as float32, or zero past the edges."""
-    return guard(in_range(index, operand.shape), job.read(operand, index, as_operand=True).to("float32"), 0)
+    return guard(in_range(index, operand.shape), job.read(operand, index, as_operand=may_be_half).to("float32"), 0)
 
 
-def _define_write(job: Job, writer: KernelWriter, signature: str, batch: Size, row: Size, run: Size, count: int) -> None:
+def define_write(job: Job, writer: KernelWriter, signature: str, place: Shape, count: int) -> None:
     """The function that takes the sums of `count` neighbouring columns through the epilogue."""
-    together = job.epilogue_width
+    (batch, row, run), together = place, job.epilogue_width
     with writer.function(signature, count // together) as function:
         column = run * count + function.lane * together
         sums = [slot(f"sums[lane * {together} + {neighbour}]", "float32") for neighbour in range(together)]
         job.write(function, (batch, row, column), sums, below(row, job.form.shape[1]) & below(column, job.form.shape[2]))
+
+
+def define_split_memory(writer: KernelWriter, tiles: Size, splits: int, floats: int) -> dict[str, int | str]:
+    """Where workgroups that share a tile leave `floats` sums each and count their arrivals. Returns the constants."""
+    if splits > 1:
+        partial_sums, arrivals = Storage("arena", "float32", tiles * splits * floats), Storage("counters", "int32", tiles)
+        writer.define(f"Memory partialSums() {{ return {writer.pointer(partial_sums, writes=True)}; }}")
+        writer.define(f"Memory arrivals() {{ return {writer.pointer(arrivals, writes=True)}; }}")
+    return {"SPLITS": splits, "USES_MEMORY_MODEL": splits > 1}
 
 
 def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
@@ -62,12 +69,9 @@ def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
         _, across, along = job.storages.fusion.strides(operand)
         constants[f"{side.upper()}_ALONG_LINES"] = "true" if 0 < across < along else "false"
     row, quad = coordinate("row", row_tiles * tile.rows), coordinate("quad", column_tiles * (tile.columns // 4))
-    _define_write(job, writer, "void write(int batch, int row, int quad, float4 sums)", batch, row, quad, 4)
+    define_write(job, writer, "void write(int batch, int row, int quad, float4 sums)", (batch, row, quad), 4)
 
-    if tile.splits > 1:
-        partial_sums = Storage("arena", "float32", tiles * tile.splits * tile.rows * tile.columns)
-        writer.define(f"Memory partialSums() {{ return {writer.pointer(partial_sums, writes=True)}; }}")
-        writer.define(f"Memory arrivals() {{ return {writer.pointer(Storage('counters', 'int32', tiles), writes=True)}; }}")
+    constants |= define_split_memory(writer, tiles, tile.splits, tile.rows * tile.columns)
     constants |= {
         "TILE_M": tile.rows,
         "TILE_N": tile.columns,
@@ -77,8 +81,6 @@ def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
         "SLICES": tile.slices,
         "PREFETCH": tile.prefetch,
         "BUFFERS": tile.buffers,
-        "SPLITS": tile.splits,
-        "USES_MEMORY_MODEL": tile.splits > 1,
         "SHARED_CHUNKS": tile.shared_chunks(job.device, cooperative),
     }
     return writer.finish(
@@ -87,45 +89,5 @@ def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
         threads=tile.threads(job.device, cooperative),
         groups=tiles * tile.splits,
         constants=constants,
-        flops=2 * product.numel * depth,
-    )
-
-
-def gemv_kernel(job: Job) -> Kernel:
-    product, writer, device = job.form, KernelWriter(job), job.device
-    assert isinstance(product, Contraction)
-    (batches, rows, columns), depth = product.shape, product.left.shape[-1]
-    width, per_thread = 8, 2
-    chunks, runs = -(-typical(depth) // width), -(-typical(product.numel) // per_thread)
-    # Few columns leave the device idle unless more threads share each one.
-    wanted = max(32, 1024 * device.compute_units // max(1, runs))
-    depth_threads = min(power_of_two_above(min(wanted, chunks)), 256, device.max_threads)
-    threads = max(depth_threads, default_threads(device))
-    turns = max(1, -(-chunks // depth_threads))
-    unroll = max(count for count in range(1, 5) if turns % count == 0)
-    steps = ceil_divide(depth, width * depth_threads * unroll)
-    runs_per_group = threads // depth_threads
-    column_tiles = ceil_divide(columns, per_thread * runs_per_group)
-    groups = batches * column_tiles * rows
-
-    tile_batch, tile_column, tile_row = unflatten(coordinate("group", groups), (batches, column_tiles, rows))
-    writer.integer("tileBatch(int group)", tile_batch)
-    writer.integer("tileRow(int group)", tile_row)
-    writer.integer("tileRun(int group)", tile_column * runs_per_group)
-    writer.integer("stepCount()", steps)
-    batch, chunk = coordinate("batch", batches), coordinate("chunk", steps * unroll * depth_threads)
-    for side, operand, lines in (("Left", product.left, rows), ("Right", product.right, column_tiles * runs_per_group * per_thread)):
-        with writer.function(f"void load{side}(int batch, int line, int chunk, out float values[WIDTH])", width) as function:
-            element = read_operand(job, operand, (batch, coordinate("line", lines), chunk * width + function.lane))
-            function.each(f"values[lane] = {function.value(element)};")
-    row, run = coordinate("row", rows), coordinate("run", column_tiles * runs_per_group)
-    _define_write(job, writer, "void write(int batch, int row, int run, float sums[COLUMNS])", batch, row, run, per_thread)
-    return writer.finish(
-        f"gemv {rows}x{columns}x{depth}",
-        "gemv.slang",
-        threads=threads,
-        groups=groups,
-        constants={"WIDTH": width, "COLUMNS": per_thread, "DEPTH_THREADS": depth_threads, "UNROLL": unroll},
-        uses_subgroups=True,
         flops=2 * product.numel * depth,
     )

@@ -69,7 +69,7 @@ def literal(value: float, dtype: str) -> str:
     if dtype not in FLOATS:
         return "int(0x80000000u)" if value == -(2**31) else f"({value})" if value < 0 else str(value)
     if math.isfinite(value) and 1e-30 < abs(value) < 1e30:
-        return f"({value!r}f)"
+        return f"({float(value)!r}f)"
     # As bits, also for zero: Slang folds a product with a literal zero even when the other factor is NaN.
     return f"asfloat({struct.unpack('I', struct.pack('f', value))[0]:#x}u)"
 

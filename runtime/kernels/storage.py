@@ -63,7 +63,7 @@ class Storages:
         home = self._home[value]
         if isinstance(home, Input):
             return self.inputs[home.position]
-        dtype = home.array.dtype.name if isinstance(home, Constant) else home.dtype
+        dtype = home.array.dtype.name if isinstance(home, Constant | State) else home.dtype
         if self.fusion.graph.precision == "fp16" and dtype == "float32" and self._may_be_half(home, as_operand):
             dtype = "float16"
         copies = self._copies[home]

@@ -45,6 +45,11 @@ class Tile:
         return max(self.buffers * (self.rows + self.columns) * (self.chunks + 1), lines * (self.columns // 4 + 1))
 
 
+def can_split(device: Capabilities) -> bool:
+    """Whether workgroups can pass sums to each other within a dispatch."""
+    return "vulkanMemoryModelDeviceScope" in device.features
+
+
 def chunk_elements(cooperative: bool) -> int:
     return 8 if cooperative else 4
 
@@ -156,7 +161,6 @@ def estimate(problem: Problem, tile: Tile, device: Capabilities, costs: Costs | 
 def candidates(problem: Problem, device: Capabilities) -> list[Tile]:
     """The tiles that make sense for a problem."""
     found = []
-    can_split = "vulkanMemoryModelDeviceScope" in device.features
     for tile in device_tiles(device, problem.cooperative):
         depth = tile.chunks * chunk_elements(problem.cooperative)
         if tile.rows >= max(64, 2 * problem.rows) or tile.columns >= max(64, 2 * problem.columns) or depth >= max(64, 2 * problem.depth):
@@ -164,7 +168,7 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tile]:
         count = problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns)
         for splits in (1, 2, 3, 4, 6, 8, 12, 16):
             steps = math.ceil(problem.depth / depth / splits)
-            if splits > 1 and not (can_split and count * splits <= 3 * device.compute_units and (splits - 1) * steps * depth < problem.depth):
+            if splits > 1 and not (can_split(device) and count * splits <= 3 * device.compute_units and (splits - 1) * steps * depth < problem.depth):
                 continue
             if steps >= max(tile.prefetch, tile.buffers):
                 found.append(Tile(**{**vars(tile), "splits": splits}))

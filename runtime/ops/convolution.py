@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import FLOATS
 from vkdelegate.runtime.graph.expr import TRUE, Expr, Operand, below, guard
-from vkdelegate.runtime.graph.index import Shape, Size, flatten, product, unflatten
-from vkdelegate.runtime.graph.values import Value
+from vkdelegate.runtime.graph.index import Shape, Size, flatten, product, typical, unflatten
+from vkdelegate.runtime.graph.values import Constant, Value
 from vkdelegate.runtime.ops.common import fold, per_axis, static
 from vkdelegate.runtime.registry import Args, register_aten
-
-# Fewer channels than a wide load holds: the image itself, whose rows lie along memory.
-_FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -63,9 +60,29 @@ def _depthwise(graph: ComputeGraph, value: Value, weight: Value, window: Window,
     return fold(graph, graph.map((*shape, product(window.size)), term), "add")
 
 
+def _aligned(graph: ComputeGraph, value: Value, weight: Value, window: Window, places: Shape) -> tuple[Value, Value, Window]:
+    """The same convolution on a channels-last copy that is padded so that every load is wide. It takes one more pass."""
+    chunk, channels = 8 if graph.precision == "fp16" or value.dtype == "float16" else 4, static(value.shape[1], "the channel count")
+    # An image's few channels share a load with the next pixel's, if each window starts on an even one.
+    in_pairs = 2 * channels <= chunk and window.stride[-1] % 2 == 0 and window.dilation[-1] == 1
+    wide = chunk // 2 if in_pairs else -(-channels // chunk) * chunk
+    size = (*window.size[:-1], window.size[-1] + (window.size[-1] % 2 if in_pairs else 0))
+    unpadded = Window(size, window.stride, [0] * len(size), window.dilation)
+    reach = [last + 1 for last in unpadded.positions([count - 1 for count in places], [count - 1 for count in size])]
+    to_last = [0, *range(2, value.rank), 1]
+    to_first = [0, value.rank - 1, *range(1, value.rank - 1)]
+    value = graph.pad(graph.permute(value, to_last), [0, *map(typical, window.padding), 0], (value.shape[0], *reach, wide))
+    weight = graph.pad(graph.permute(weight, to_last), [0] * weight.rank, (weight.shape[0], *size, wide))
+    return graph.permute(value, to_first), graph.permute(weight, to_first), unpadded
+
+
 def _implicit_product(graph: ComputeGraph, value: Value, weight: Value, window: Window, shape: Shape, groups: int) -> Value:
+    # Patches that tile the image, as a vision transformer's do, are read along its rows.
+    channels_last = static(value.shape[1], "the channel count") >= 8 or list(window.size) != list(window.stride) or any(window.padding)
+    is_plain = groups == 1 and not window.transposed and isinstance(weight, Constant)
+    if channels_last and is_plain and value.shape[1] % 8 and value.shape[1] != 1 and product(window.size) != 1:
+        value, weight, window = _aligned(graph, value, weight, window, shape[2:])
     inputs, outputs, places = value.shape[1] // groups, shape[1] // groups, (shape[0], *shape[2:])
-    channels_last = static(inputs, "the channel count") >= _FEW_CHANNELS
     depth_shape = (*window.size, inputs) if channels_last else (inputs, *window.size)
     if window.transposed:
         weight = graph.permute(weight, [1, 0, *range(2, weight.rank)])

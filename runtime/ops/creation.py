@@ -22,7 +22,7 @@ _register_fill("full full_like new_full", "fill_value")
 _register_fill("fill.Scalar", "value")
 _register_fill("scalar_tensor", "s")
 _register_fill("ones ones_like new_ones", 1)
-_register_fill("zeros zeros_like new_zeros empty.memory_format empty_like empty_strided empty_permuted new_empty", 0)
+_register_fill("zeros zeros_like new_zeros empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided", 0)
 
 
 @register_aten("arange arange.start arange.start_step")

@@ -2,11 +2,11 @@
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import FLOATS
-from vkdelegate.runtime.graph.expr import Expr, number
+from vkdelegate.runtime.graph.expr import Expr, call, number
 from vkdelegate.runtime.graph.index import Shape, product
-from vkdelegate.runtime.graph.values import Value
+from vkdelegate.runtime.graph.values import RmsNorm, Value
 from vkdelegate.runtime.ops.common import fold, is_long
-from vkdelegate.runtime.registry import Args, register_aten
+from vkdelegate.runtime.registry import Args, register_aten, register_op
 
 
 def transposed(graph: ComputeGraph, value: Value) -> Value:
@@ -51,6 +51,12 @@ def _finish(graph: ComputeGraph, sums: Value, args: Args, bias: Value | None) ->
 
 @register_aten("linear")
 def linear(graph: ComputeGraph, args: Args) -> Value:
+    norm = graph.pending_norms.get(args.input)
+    if norm and args.weight.rank == 2 and product(args.input.shape[:-1]) == 1:
+        # One row: the product sums its squares as it goes, which saves the norm's dispatch.
+        scaled, rows = (graph.reshape(value, (1, 1, value.numel)) for value in (norm.scaled, norm.rows))
+        weight = graph.reshape(args.weight, (1, *args.weight.shape))
+        return _finish(graph, graph.contract(scaled, weight, norm=RmsNorm(rows, scaled, norm.epsilon)), args, args.bias)
     left, right = (graph.reshape(value, (product(value.shape[:-1]), value.shape[-1])) for value in (args.input, args.weight))
     return _finish(graph, multiply(graph, left, right), args, args.bias)
 
@@ -62,3 +68,19 @@ def matmul(graph: ComputeGraph, args: Args) -> Value:
     left = left if left.rank > 1 else graph.reshape(left, (1, *left.shape))
     right = transposed(graph, right) if right.rank > 1 else graph.reshape(right, (1, *right.shape))
     return _finish(graph, multiply(graph, left, right), args, bias[0] if bias else None)
+
+
+@register_op("vkdelegate.dequantize.default")
+def dequantize(graph: ComputeGraph, args: Args) -> Value:
+    data, group = args.data, args.result.shape[1] // args.scale.shape[1]
+
+    def element(index: Shape) -> Expr:
+        row, column = index
+        if data.dtype == "uint8":
+            code = call("bitAnd", call("shiftRight", data[row, column // 2].to("int32"), number(column % 2 * 4)), 15)
+        else:
+            code = data[index].to("int32")
+        value = call("smallIntegerToFloat", code, dtype="float32") * args.scale[row, column // group].to("float32")
+        return (value + args.offset[row, column // group].to("float32") if args.offset else value).to(args.result.dtype)
+
+    return graph.map(args.result.shape, element)

@@ -8,7 +8,7 @@ from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import math_dtype
 from vkdelegate.runtime.graph.expr import Expr, call, number, where
 from vkdelegate.runtime.graph.index import Shape, product
-from vkdelegate.runtime.graph.values import Value, element, statistic
+from vkdelegate.runtime.graph.values import RmsNorm, Value, element, statistic
 from vkdelegate.runtime.ops.common import as_rows, as_type, at_least_1d, axis_of, fold, is_long, last_axis_to, moments, stage
 from vkdelegate.runtime.registry import Args, register_aten
 
@@ -99,7 +99,10 @@ def rms_norm(graph: ComputeGraph, args: Args) -> Value:
         normal = graph.map(rows.shape, lambda i: rows[i] * call("inverseRoot", total[i[:-1]] / count + epsilon))
     else:
         normal = graph.rows(rows, [stage("add", _X * _X)], _X * call("inverseRoot", _FIRST / count + epsilon), per_element=True)
-    return _affine(graph, graph.reshape(normal, args.input.shape), args, shape)
+    result = _affine(graph, graph.reshape(normal, args.input.shape), args, shape)
+    if len(shape) == 1 and isinstance(shape[0], int) and args.input.dtype == "float32":
+        graph.pending_norms[result] = RmsNorm(args.input, _affine(graph, args.input, args, shape), epsilon)
+    return result
 
 
 def _per_channel(value: Value) -> Shape:

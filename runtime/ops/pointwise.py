@@ -76,6 +76,14 @@ def _softplus(value: Expr) -> Expr:
     return call("logAddExp", value, 0)
 
 
+def _round(value: Expr, decimals: Expr) -> Expr:
+    require(value.dtype in FLOATS, "integers are not rounded to decimals")
+    scale = 10 ** abs(decimals.detail)
+    if decimals.detail < 0:
+        return call("roundEven", call("preciseDivide", value, scale)) * scale
+    return call("preciseDivide", call("roundEven", value * scale), scale)
+
+
 def _calling(function: str) -> Row:
     return lambda self: call(function, self)
 
@@ -132,6 +140,8 @@ _ARITHMETIC: dict[str, Row] = {
     "ceil": lambda self: _only_floats("ceil", self),
     "trunc": lambda self: _only_floats("trunc", self),
     "round": lambda self: _only_floats("roundEven", self),
+    "round.decimals": lambda self, decimals: _round(self, decimals),
+    "angle": lambda self: where(self < 0, math.pi, where(_test("isNan", self), self, 0)),
     "maximum": lambda self, other: call("maximum", self, other),
     "minimum": lambda self, other: call("minimum", self, other),
     "fmax": lambda self, other: where(_test("isNan", self) | (self < other), other, self),

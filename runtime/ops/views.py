@@ -14,7 +14,7 @@ _MAX_JOINED = 6
 _SLICE_TO_END = 2**62
 
 
-@register_aten("view _unsafe_view reshape flatten.using_ints unsqueeze squeeze squeeze.dim squeeze.dims")
+@register_aten("view view_copy _unsafe_view reshape flatten.using_ints unsqueeze squeeze squeeze.dim squeeze.dims")
 def reshape(graph: ComputeGraph, args: Args) -> Value:
     return graph.reshape(args.self, args.result.shape)
 

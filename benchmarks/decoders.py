@@ -1,0 +1,105 @@
+"""Times language models: a prefill of 512 tokens, 128 decoded tokens, and BERT at changing lengths.
+
+python benchmarks/decoders.py --models smollm2_135m llama_3.2_1b dynamic_bert
+"""
+
+import argparse
+import statistics
+import sys
+import time
+
+import models
+import torch
+import transformers as hf
+from timing import TOLERANCE, milliseconds, relative_error
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+import vkdelegate
+
+PREFILL, DECODE, CACHE = 512, 128, 1024
+FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size")
+ARCHITECTURES = {"smollm2_135m": (576, 1536, 30, 9, 3, 49152), "llama_3.2_1b": (2048, 8192, 16, 32, 8, 128256)}
+
+
+class NextToken(torch.nn.Module):
+    """The logits of the last position, which is all that generation reads."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        model.generation_config = hf.GenerationConfig(use_cache=True, cache_implementation="static")
+        self.cached = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=CACHE, device="cpu")
+
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return self.cached(input_ids=tokens, cache_position=positions)[:, -1]
+
+
+def random_llama(name: str) -> torch.nn.Module:
+    config = hf.LlamaConfig(**dict(zip(FIELDS, ARCHITECTURES[name], strict=True)), tie_word_embeddings=True)
+    return hf.LlamaForCausalLM(config).eval().requires_grad_(False)
+
+
+def export_decoder(model: torch.nn.Module) -> torch.export.ExportedProgram:
+    length = torch.export.Dim("length", max=CACHE - 1)
+    example = (torch.zeros(1, 8, dtype=torch.int64), torch.arange(8))
+    return torch.export.export(NextToken(model), example, dynamic_shapes=({1: length}, {0: length}))
+
+
+def time_decoder(name: str, options: argparse.Namespace) -> bool:
+    model = random_llama(name)
+    tokens, positions = torch.randint(0, model.config.vocab_size, (1, PREFILL + DECODE)), torch.arange(PREFILL + DECODE)
+    expected, exported, is_right = model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1], export_decoder(model), True
+    for weights in options.weights:
+        run = vkdelegate.lower(exported, precision="fp16", quantize=None if weights == "fp16" else weights, strict=True).module()
+        prompt = (tokens[:, :PREFILL], positions[:PREFILL])
+        steps = [(tokens[:, at : at + 1], positions[at : at + 1]) for at in range(PREFILL, PREFILL + DECODE)]
+        prefill = milliseconds(lambda: run(*prompt))  # noqa: B023
+        decode = milliseconds(lambda: [run(*step) for step in steps])  # noqa: B023
+        error, stats = relative_error(run(*steps[-1]), expected), run.stats
+        is_right &= weights != "fp16" or error <= TOLERANCE["fp16"]
+        print(
+            f"\n{name}, {weights} weights, on {run.session.device.capabilities.name}: "
+            f"prefill {PREFILL / prefill * 1e3:,.0f} and decode {DECODE / decode * 1e3:,.0f} tokens a second; "
+            f"error {error:.2g}, {stats.dispatches} dispatches a token, {stats.device_bytes / 1e6:,.0f} MB"
+        )
+        for inputs in (prompt, steps[-1]):
+            print(vkdelegate.profile(run, inputs).table(rows=options.kernels), flush=True)
+    return is_right
+
+
+def time_dynamic_bert() -> bool:
+    model, _ = models.make("bert_base", 1)
+    sizes = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", max=512)}
+    exported = torch.export.export(model, models.tokens(128)(2), dynamic_shapes=((sizes,),))
+    run, errors = vkdelegate.lower(exported, precision="fp16", strict=True).module(), []
+    print(f"\ndynamic_bert, fp16, on {run.session.device.capabilities.name}")
+    for batch, length in ((8, 512), (1, 128), (1, 16), (3, 77), (32, 128)):
+        inputs = models.tokens(length)(batch)
+        errors.append(relative_error(run(*inputs)[:1], model(inputs[0][:1])))
+        print(f"  {batch} x {length}: {milliseconds(lambda: run(*inputs)):.3f} ms, error {errors[-1]:.2g}")  # noqa: B023
+    extra = []
+    for length in range(20, 40):
+        inputs, times = models.tokens(length)(1), [time.perf_counter()]
+        for _ in range(2):
+            run(*inputs)
+            times.append(time.perf_counter())
+        extra.append(2 * times[1] - times[0] - times[2])
+    print(f"  a new shape's first call takes {statistics.median(extra) * 1e3:.2f} ms more than its second")
+    return max(errors) <= TOLERANCE["fp16"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    names = [*ARCHITECTURES, "dynamic_bert"]
+    parser.add_argument("--models", nargs="+", default=names, choices=names)
+    parser.add_argument("--weights", nargs="+", default=["fp16"], choices=["fp16", "int8", "int4"])
+    parser.add_argument("--kernels", type=int, default=8, help="rows of each profile")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        results = [time_decoder(name, options) if name in ARCHITECTURES else time_dynamic_bert() for name in options.models]
+    if not all(results):
+        sys.exit("A result was wrong.")
+
+
+if __name__ == "__main__":
+    main()

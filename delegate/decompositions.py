@@ -1,0 +1,83 @@
+"""Operators that have no builder, written in terms of those that have one."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from vkdelegate.partitioner import Blocklist
+from vkdelegate.partitioner.torch_private import get_decompositions
+from vkdelegate.runtime.registry import has_op
+
+aten = torch.ops.aten
+
+# PyTorch has these but leaves them out of its default table.
+_FROM_PYTORCH = (
+    "_batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit _native_batch_norm_legit_functional "
+    "grid_sampler_2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d upsample_nearest1d "
+    "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d "
+    "lstm gru rnn_relu rnn_tanh nll_loss2d_forward"
+)
+
+
+def _median(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if not self.dim():
+        return self.clone(), torch.zeros_like(self, dtype=torch.int64)
+    middle = _kth_value(self, (self.shape[dim] + 1) // 2, dim, keepdim)
+    has_nan, first_nan = self.isnan().max(dim, keepdim)
+    return middle[0].masked_fill(has_nan, torch.nan) if self.is_floating_point() else middle[0], torch.where(has_nan, first_nan, middle[1])
+
+
+def _kth_value(self: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, positions = (part.narrow(dim, k - 1, 1) if self.dim() else part for part in self.sort(dim=dim, stable=True))
+    return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
+
+
+def _pairwise_distances(self: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(self), len(self), 1)
+    distances: Tensor = torch.linalg.vector_norm(self[first] - self[second], p, dim=1)
+    return distances
+
+
+def _index_reduce(self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True) -> Tensor:
+    shape = [-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]
+    return self.scatter_reduce(dim, index.long().view(shape).expand_as(source), source, reduce, include_self=include_self)
+
+
+def _resize(self: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Any:
+    count = functools.reduce(lambda total, length: total * length, size, 1)
+    if not self.is_contiguous() or memory_format not in (None, torch.contiguous_format) or count > self.numel():
+        return NotImplemented
+    return self.flatten()[:count].reshape(size)
+
+
+_OWN: dict[Any, Callable[..., Any]] = {
+    aten._pdist_forward.default: _pairwise_distances,
+    aten.addbmm.default: lambda self, first, second, **scales: torch.addmm(self, first.transpose(0, 1).flatten(1), second.flatten(0, 1), **scales),
+    aten.dist.default: lambda self, other, p=2: torch.linalg.vector_norm(self - other, p),
+    aten.index_reduce.default: _index_reduce,
+    aten.kthvalue.default: _kth_value,
+    aten.median.default: lambda self: _median(self.flatten(), 0)[0] if self.numel() else NotImplemented,
+    aten.median.dim: _median,
+    aten.narrow_copy.default: lambda self, *where: self.narrow(*where).clone(),
+    aten.permute_copy.default: lambda self, dims: self.permute(dims).clone(),
+    aten.put.default: lambda self, index, source, accumulate=False: self.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(self.shape),
+    aten.resize.default: _resize,
+    aten.unbind_copy.int: lambda self, dim=0: [part.clone() for part in self.unbind(dim)],
+}
+
+
+@functools.cache
+def _for_aten() -> dict[Any, Any]:
+    more = get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH.split()])
+    return {**torch.export.default_decompositions().materialize(), **more, **_OWN}
+
+
+def decompositions(exported: ExportedProgram, blocklist: Blocklist) -> dict[Any, Any]:
+    table = _for_aten()
+    if any(getattr(node.target, "namespace", "aten") != "aten" for node in exported.graph.nodes):
+        table = {**torch.export.default_decompositions().materialize(), **table}  # it may have been defined since
+    return {operator: how for operator, how in table.items() if not has_op(operator) and not blocklist.blocks_operator(operator)}
