@@ -7,30 +7,21 @@ import argparse
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import models
 import torch
 import transformers as hf
 from timing import TOLERANCE, milliseconds, relative_error
-from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 import vkdelegate
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+import generate
 
 PREFILL, DECODE, CACHE = 512, 128, 1024
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size")
 ARCHITECTURES = {"smollm2_135m": (576, 1536, 30, 9, 3, 49152), "llama_3.2_1b": (2048, 8192, 16, 32, 8, 128256)}
-
-
-class NextToken(torch.nn.Module):
-    """The logits of the last position, which is all that generation reads."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        model.generation_config = hf.GenerationConfig(use_cache=True, cache_implementation="static")
-        self.cached = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=CACHE, device="cpu")
-
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.cached(input_ids=tokens, cache_position=positions)[:, -1]
 
 
 def random_llama(name: str) -> torch.nn.Module:
@@ -38,16 +29,10 @@ def random_llama(name: str) -> torch.nn.Module:
     return hf.LlamaForCausalLM(config).eval().requires_grad_(False)
 
 
-def export_decoder(model: torch.nn.Module) -> torch.export.ExportedProgram:
-    length = torch.export.Dim("length", max=CACHE - 1)
-    example = (torch.zeros(1, 8, dtype=torch.int64), torch.arange(8))
-    return torch.export.export(NextToken(model), example, dynamic_shapes=({1: length}, {0: length}))
-
-
 def time_decoder(name: str, options: argparse.Namespace) -> bool:
     model = random_llama(name)
     tokens, positions = torch.randint(0, model.config.vocab_size, (1, PREFILL + DECODE)), torch.arange(PREFILL + DECODE)
-    expected, exported, is_right = model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1], export_decoder(model), True
+    expected, exported, is_right = model(tokens, use_cache=False, logits_to_keep=1).logits[0, -1], generate.export(model, CACHE), True
     for weights in options.weights:
         run = vkdelegate.lower(exported, precision="fp16", quantize=None if weights == "fp16" else weights, strict=True).module()
         prompt = (tokens[:, :PREFILL], positions[:PREFILL])
@@ -57,7 +42,7 @@ def time_decoder(name: str, options: argparse.Namespace) -> bool:
         error, stats = relative_error(run(*steps[-1]), expected), run.stats
         is_right &= weights != "fp16" or error <= TOLERANCE["fp16"]
         print(
-            f"\n{name}, {weights} weights, on {run.session.device.capabilities.name}: "
+            f"\n{name}, {weights} weights, on {run.device_name}: "
             f"prefill {PREFILL / prefill * 1e3:,.0f} and decode {DECODE / decode * 1e3:,.0f} tokens a second; "
             f"error {error:.2g}, {stats.dispatches} dispatches a token, {stats.device_bytes / 1e6:,.0f} MB"
         )
@@ -71,7 +56,7 @@ def time_dynamic_bert() -> bool:
     sizes = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", max=512)}
     exported = torch.export.export(model, models.tokens(128)(2), dynamic_shapes=((sizes,),))
     run, errors = vkdelegate.lower(exported, precision="fp16", strict=True).module(), []
-    print(f"\ndynamic_bert, fp16, on {run.session.device.capabilities.name}")
+    print(f"\ndynamic_bert, fp16, on {run.device_name}")
     for batch, length in ((8, 512), (1, 128), (1, 16), (3, 77), (32, 128)):
         inputs = models.tokens(length)(batch)
         errors.append(relative_error(run(*inputs)[:1], model(inputs[0][:1])))

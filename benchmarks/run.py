@@ -54,7 +54,7 @@ def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) ->
         if torch.cuda.is_available():
             calls |= peers.cuda_calls(model, inputs, precision)
         row |= {column: milliseconds(call, options.seconds) for column, call in calls.items()}
-        print(f"\n{name}, batch {batch}, {precision}, on {run.session.device.capabilities.name}: {row['vkdelegate']:.3f} ms")
+        print(f"\n{name}, batch {batch}, {precision}, on {run.device_name}: {row['vkdelegate']:.3f} ms")
         print(vkdelegate.profile(run, inputs, repeats=3).table(rows=options.kernels), flush=True)
         rows.append(row)
     return rows

@@ -57,7 +57,7 @@ def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> 
     distinct: dict[tuple[Any, ...], fx.Node] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind is InputKind.USER_INPUT:
-            model.inputs.append(by_target.setdefault(spec.arg.name, node))
+            model.inputs.append(node)
         elif spec.target and isinstance(tensor := tensors[spec.target], torch.Tensor):
             # Tied weights become one.
             first = by_target[spec.target] = distinct.setdefault(_identity(tensor) if tensor.numel() else (node,), node)
@@ -69,12 +69,12 @@ def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> 
         else:
             raise Error(f"The input {spec.arg.name} is a {spec.kind.name}, which cannot be saved in a program.")
 
-    results, updates = [], []
+    results, updates, user_inputs = [], [], {node.name: node for node in model.inputs}
     for value, spec in zip(graph.output_node().args[0], signature.output_specs, strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
             results.append(value)
         elif spec.kind.name.endswith("_MUTATION"):
-            model.mutated.append(by_target[spec.target])
+            model.mutated.append(user_inputs[str(spec.target)] if spec.kind is OutputKind.USER_INPUT_MUTATION else by_target[spec.target])
             updates.append(value)
         else:
             raise Error(f"The program has an output of kind {spec.kind.name}. Only inference programs can be lowered.")

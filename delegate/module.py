@@ -72,5 +72,9 @@ class Module(torch.nn.Module):
         """The program's report, with the partitions that this device cannot run among the fallbacks."""
         return Report.of(self.session.saved.record, self.session.refused)
 
-    def extra_repr(self) -> str:
+    @property
+    def device_name(self) -> str:
         return self.session.device.capabilities.name
+
+    def extra_repr(self) -> str:
+        return self.device_name

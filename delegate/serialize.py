@@ -99,7 +99,7 @@ def serialize(model: Model) -> Saved:
     result_count = len(produced) - len(model.mutated)
     outputs = [recorder.argument(value) for value in produced[:result_count]]
     updates = [(value_id(target), value_id(new)) for target, new in zip(model.mutated, produced[result_count:], strict=True)]
-    names = {node: node.meta.get("weight_name", node.name) for node in model.tensors}
+    names = {node: node.meta.get("weight_name", f".{node.name}") for node in model.tensors}
     weights = {value_id(node): name for node, name in names.items()}
     steps = _steps(runs, weights, [value for output in outputs for value in references(output)], updates)
     record = ProgramRecord(

@@ -20,7 +20,10 @@ def _prefixes(name: str) -> set[str]:
 
 def _names(node: fx.Node) -> set[str]:
     paths = [str(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    operators = _prefixes(operator_name(node))
+    operators, origins = _prefixes(operator_name(node)), list(node.meta.get("from_node", ()))
+    while origins:  # the operators that it was decomposed from
+        operators |= _prefixes(str((origin := origins.pop()).target))
+        origins += origin.from_node
     # Functionalization turns `relu_` into `relu`, so either name finds both.
     operators |= {name for operator in operators for name in (operator.rstrip("_"), operator + "_")}
     return operators.union(*map(_prefixes, paths))

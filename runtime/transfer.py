@@ -82,7 +82,7 @@ class Residents:
         """Streams through one small buffer, so that loading needs no second copy of the weights."""
         if not self.buffers:
             return
-        staging = Buffer(self._device, min(_STAGING_BYTES, sum(self._region.blocks)), Memory.HOST)
+        staging = Buffer(self._device, min(_STAGING_BYTES, max(self._region.blocks)), Memory.HOST)
         commands, used = Commands(self._device), 0
         for storage, (block, offset) in self._region.places.items():
             for slab in _slabs(self._contents(storage), staging.size):

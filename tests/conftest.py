@@ -4,6 +4,7 @@ Set VK_DRIVER_FILES to test another driver.
 """
 
 import ctypes
+import dataclasses
 import os
 import tempfile
 from pathlib import Path
@@ -73,3 +74,18 @@ def pytest_terminal_summary(terminalreporter):
     whole = [value for report in reports for name, value in report.user_properties if name == "delegated_whole"]
     if whole:
         terminalreporter.write_line(f"OpInfo: {sum(whole)} of {len(whole)} float32 operators are delegated whole")
+
+
+@pytest.fixture
+def limit_device(monkeypatch):
+    """Makes the device report other capabilities, for the modules that the test loads afterwards."""
+    from vkdelegate.runtime.device.device import open_device
+
+    device = open_device()
+
+    def limit(without=(), **changes):
+        reported = device.capabilities
+        monkeypatch.setattr(device, "capabilities", dataclasses.replace(reported, features=reported.features - set(without), **changes))
+        return device.capabilities
+
+    return limit

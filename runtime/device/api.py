@@ -10,7 +10,7 @@ INSTALL_HINT = "Install your GPU's Vulkan driver, or Mesa's lavapipe to run on t
 
 try:
     import vulkan
-except OSError as error:
+except (ImportError, OSError) as error:
     raise DeviceError(f"The Vulkan loader library was not found. {INSTALL_HINT}") from error
 
 vk: Any = vulkan

@@ -107,6 +107,9 @@ def _cheapest(offered: tuple[Any, ...], family: AnyFamily, problem: object, devi
 
 def _tiled(job: Job, families: tuple[AnyFamily, AnyFamily], sizes: Shape, operands: Sequence[Value]) -> Choice:
     choice = Choice(job, {}, families, sizes, contractions.uses_matrices(job, *operands))
+    # Fragments of wide heads need more shared memory than some devices have.
+    if families[1] is _ATTENTION and not _ATTENTION.candidates(choice.task({})[1], job.device):
+        choice = dataclasses.replace(choice, cooperative=False)
     symbols = [leaf for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)]
     samples = [
         {symbol.name: max(limits(symbol.low)[0], min(value, limits(symbol.high)[1])) for symbol in symbols}
