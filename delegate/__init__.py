@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from vkdelegate.profiling import profile
     from vkdelegate.program import Program, load
     from vkdelegate.runtime.registry import get_op_fn, has_op, register_op
+    from vkdelegate.tuning import tune
+    from vkdelegate.verification import verify
 
 _HOMES = {
     "Module": "module",
@@ -24,6 +26,8 @@ _HOMES = {
     "lower": "lowering",
     "profile": "profiling",
     "register_op": "runtime.registry",
+    "tune": "tuning",
+    "verify": "verification",
 }
 __all__ = [
     "DeviceError",
@@ -39,6 +43,8 @@ __all__ = [
     "lower",
     "profile",
     "register_op",
+    "tune",
+    "verify",
 ]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ _FROM_PYTORCH = (
     "grid_sampler_2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d upsample_nearest1d "
     "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d "
     "lstm gru rnn_relu rnn_tanh nll_loss2d_forward"
+)
+_COPYING_VIEWS = (
+    "alias.default as_strided.default detach.default diagonal.default expand.default narrow.default permute.default "
+    "select.int slice.Tensor split.Tensor split_with_sizes.default squeeze.default squeeze.dim squeeze.dims t.default "
+    "transpose.int unbind.int unfold.default unsqueeze.default"
 )
 
 
@@ -62,18 +68,40 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.kthvalue.default: _kth_value,
     aten.median.default: lambda self: _median(self.flatten(), 0)[0] if self.numel() else NotImplemented,
     aten.median.dim: _median,
-    aten.narrow_copy.default: lambda self, *where: self.narrow(*where).clone(),
-    aten.permute_copy.default: lambda self, dims: self.permute(dims).clone(),
     aten.put.default: lambda self, index, source, accumulate=False: self.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(self.shape),
     aten.resize.default: _resize,
-    aten.unbind_copy.int: lambda self, dim=0: [part.clone() for part in self.unbind(dim)],
 }
+
+
+def _unless_integer(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For ranges and interpolation with integer results, PyTorch's decomposition rounds otherwise than eager."""
+    dtype = args[0].dtype if "dtype" not in kwargs and isinstance(args[0], Tensor) else kwargs.get("dtype") or torch.float32
+    return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+def _copy_of_view(view: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = view(*args, **kwargs)
+    if isinstance(result, Tensor):
+        return result.clone(memory_format=torch.contiguous_format)
+    return [part.clone(memory_format=torch.contiguous_format) for part in result]
 
 
 @functools.cache
 def _for_aten() -> dict[Any, Any]:
     more = get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH.split()])
-    return {**torch.export.default_decompositions().materialize(), **more, **_OWN}
+    table = {**torch.export.default_decompositions().materialize(), **more, **_OWN}
+    for packet in (aten.linspace, aten.logspace, aten.upsample_bilinear2d, aten.upsample_bicubic2d):
+        for overload in (getattr(packet, name) for name in packet.overloads()):
+            if overload in table:
+                table[overload] = functools.partial(_unless_integer, table[overload])
+    for name in _COPYING_VIEWS.split():
+        packet, overload = name.split(".")
+        table[getattr(getattr(aten, f"{packet}_copy"), overload)] = functools.partial(_copy_of_view, attrgetter(name)(aten))
+    return table
+
+
+def has_decomposition(operator: object) -> bool:
+    return operator in _for_aten()
 
 
 def decompositions(exported: ExportedProgram, blocklist: Blocklist) -> dict[Any, Any]:

@@ -9,8 +9,7 @@ import torch
 
 from vkdelegate import operators  # noqa: F401  (registers them)
 from vkdelegate.partitioner.torch_private import OpOverload, schema_of
-from vkdelegate.runtime.graph.index import evaluate
-from vkdelegate.runtime.schema import Argument, Items, Named, Node, Ref, SizeArgument, Subgraph, decode_size
+from vkdelegate.runtime.schema import FORMULAS, Argument, Items, Named, Node, Ref, SizeArgument, Subgraph, decode_size
 from vkdelegate.runtime.session import Step, Values
 from vkdelegate.shaders.errors import Error, InputError
 
@@ -37,6 +36,8 @@ _PYTHON_FUNCTIONS = {
     "_sym_sqrt": math.sqrt,
     "round": round,
 }
+# These also work on PyTorch's symbolic integers, for when the interpreter is traced.
+_SIZE_OPERATIONS = FORMULAS | {"//": operator.floordiv, "min": torch.sym_min, "max": torch.sym_max}
 
 
 def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -91,7 +92,7 @@ def _named(argument: Named) -> Any:
 
 
 def _subgraph(graph: Subgraph) -> Reader:
-    steps, outputs = [host_step(node) for node in graph.nodes], _reader(Items(graph.outputs))
+    steps, outputs = [host_step(node) for node in graph.nodes], reader(Items(graph.outputs))
 
     def read(_: Values, symbols: Mapping[str, int]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
@@ -105,13 +106,13 @@ def _subgraph(graph: Subgraph) -> Reader:
     return read
 
 
-def _reader(argument: Argument) -> Reader:
+def reader(argument: Argument) -> Reader:
     if isinstance(argument, Ref):
         return lambda values, _: values[argument.id]
     if isinstance(argument, SizeArgument):
-        return lambda _, symbols: evaluate(decode_size(argument.size, symbols), {})
+        return lambda _, symbols: decode_size(argument.size, symbols, _SIZE_OPERATIONS)
     if isinstance(argument, Items):
-        items = [_reader(item) for item in argument.items]
+        items = [reader(item) for item in argument.items]
         return lambda values, symbols: [item(values, symbols) for item in items]
     if isinstance(argument, Subgraph):
         return _subgraph(argument)
@@ -121,8 +122,8 @@ def _reader(argument: Argument) -> Reader:
 
 def host_step(node: Node) -> Step:
     function = find_operator(node.operator)
-    positional = [_reader(value) for name, value in node.arguments.items() if name.isdigit()]
-    keywords = {name: _reader(value) for name, value in node.arguments.items() if not name.isdigit()}
+    positional = [reader(value) for name, value in node.arguments.items() if name.isdigit()]
+    keywords = {name: reader(value) for name, value in node.arguments.items() if not name.isdigit()}
 
     def run(values: Values, symbols: Mapping[str, int]) -> None:
         try:

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from vkdelegate.capture import capture
 from vkdelegate.interpreter import find_operator
 from vkdelegate.partitioner import Blocklist
-from vkdelegate.passes import BUILT_IN, PassManager
+from vkdelegate.passes import BUILT_IN, Model, PassManager
 from vkdelegate.program import Program, refuse_unknown
 from vkdelegate.serialize import serialize
 from vkdelegate.shaders.errors import Error, UnsupportedError
@@ -20,6 +20,24 @@ def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None
 
 def _names(passes: Iterable[str]) -> list[str]:
     return [passes] if isinstance(passes, str) else list(passes)
+
+
+def prepare(
+    exported: ExportedProgram,
+    precision: str = "fp32",
+    quantize: str | None = None,
+    blocklist: Iterable[object] = (),
+    passes_before: Iterable[str] = (),
+    passes_after: Iterable[str] = (),
+) -> tuple[Model, PassManager]:
+    """The captured graph, and the passes that are to run on it."""
+    if not isinstance(exported, ExportedProgram):
+        raise Error(f"lower() takes the result of torch.export.export, not a {type(exported).__name__}.")
+    _check_choice("precision", precision, ("fp32", "fp16"))
+    _check_choice("quantize", quantize, (None, "int8", "int4"))
+    quantizing = [f"quantize_{quantize}"] if quantize else []
+    passes = PassManager([*_names(passes_before), *BUILT_IN, *quantizing, *_names(passes_after)])
+    return capture(exported, Blocklist(blocklist), precision), passes
 
 
 def lower(
@@ -42,14 +60,7 @@ def lower(
     passes_before, passes_after: names of registered passes to run around the built-in ones.
     """
     refuse_unknown("lower", unknown, "precision, quantize, blocklist, strict, passes_before and passes_after")
-    if not isinstance(exported, ExportedProgram):
-        raise Error(f"lower() takes the result of torch.export.export, not a {type(exported).__name__}.")
-    _check_choice("precision", precision, ("fp32", "fp16"))
-    _check_choice("quantize", quantize, (None, "int8", "int4"))
-    quantizing = [f"quantize_{quantize}"] if quantize else []
-    passes = PassManager([*_names(passes_before), *BUILT_IN, *quantizing, *_names(passes_after)])
-
-    model = capture(exported, Blocklist(blocklist), precision)
+    model, passes = prepare(exported, precision, quantize, blocklist, passes_before, passes_after)
     passes(model)
     program = Program(serialize(model))
     for fallback in program.report.fallbacks:

@@ -9,10 +9,11 @@ from vkdelegate import tensors
 from vkdelegate.interpreter import host_step
 from vkdelegate.partitioner.records import type_name
 from vkdelegate.partitioner.report import Report
+from vkdelegate.runtime.driver import Driver, Stats
 from vkdelegate.runtime.file import Saved
 from vkdelegate.runtime.graph.dtypes import Array
 from vkdelegate.runtime.schema import Node
-from vkdelegate.runtime.session import Host, Session, Stats, Step
+from vkdelegate.runtime.session import Host, Session, Step
 from vkdelegate.runtime.signature import Given
 from vkdelegate.shaders.errors import InputError
 from vkdelegate.trees import PytreeContainers
@@ -48,9 +49,9 @@ class TorchHost(PytreeContainers, Host):
 class Module(torch.nn.Module):
     """Called as `exported.module()` is, with CPU tensors. It is for inference: results carry no gradient."""
 
-    def __init__(self, saved: Saved, device: int | str | None) -> None:
+    def __init__(self, saved: Saved, driver: Driver) -> None:
         super().__init__()
-        self.session = Session(saved, device, TorchHost())
+        self.session = Session(saved, driver, TorchHost())
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.session(args, kwargs)
@@ -74,7 +75,7 @@ class Module(torch.nn.Module):
 
     @property
     def device_name(self) -> str:
-        return self.session.device.capabilities.name
+        return self.session.driver.capabilities.name
 
     def extra_repr(self) -> str:
         return self.device_name

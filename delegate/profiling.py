@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vkdelegate.inputs import given_or_made_up
 from vkdelegate.module import Module
+from vkdelegate.program import Program
 from vkdelegate.runtime.graph.index import evaluate
 
 
@@ -66,10 +68,14 @@ class Profile:
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
 
-def profile(module: Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, *, repeats: int = 10) -> Profile:
-    """Time each dispatch of a call. A module with state is reset afterwards."""
+def profile(
+    target: Program | Module, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, *, repeats: int = 10
+) -> Profile:
+    """Time each dispatch of a call, on made-up inputs if none are given. A module with state is reset afterwards."""
+    module = target.module() if isinstance(target, Program) else target
+    args, kwargs = given_or_made_up(module.session.saved.record, args, kwargs)
     entries = []
-    for executable, inputs, symbols in module.session.partition_calls(args, kwargs or {}):
+    for executable, inputs, symbols in module.session.partition_calls(args, kwargs):
         for dispatch, seconds in executable.time(inputs, symbols, repeats):
             kernel = dispatch.kernel
             moved = sum(evaluate(storage.bytes, symbols) for storage in kernel.pointers)

@@ -11,6 +11,7 @@ from vkdelegate import tensors
 from vkdelegate.partitioner import Recorder, judge, tag_partitions
 from vkdelegate.partitioner.records import named_arguments
 from vkdelegate.partitioner.sizes import Sizes
+from vkdelegate.partitioner.steps import make_steps
 from vkdelegate.passes.model import Model, match
 from vkdelegate.runtime.file import Saved
 from vkdelegate.runtime.graph.dtypes import Array
@@ -55,35 +56,6 @@ def _stored(model: Model, node: fx.Node) -> Array:
     return np.array(tensors.to_array(tensor), order="C")
 
 
-def _steps(runs: list[list[Node]], weights: dict[int, str], results: list[int], updates: list[tuple[int, int]]) -> list[Node | Partition]:
-    """State that only one partition touches moves from `updates` into that partition."""
-    readers: dict[int, set[int]] = defaultdict(set)
-    for number, run in enumerate(runs):
-        for node in run:
-            for value in node_inputs(node):
-                readers[value].add(number)
-    made_in = {value: number for number, run in enumerate(runs) for node in run for value in node.results}
-    needed_on_host, on_device = {*results, *(new for _, new in updates if new not in made_in)}, defaultdict(list)
-    for state, new in list(updates):
-        home = made_in.get(new)
-        if state in weights and state not in needed_on_host and home is not None and not runs[home][0].reason and readers[state] <= {home}:
-            on_device[home].append((state, new))
-            updates.remove((state, new))
-    needed_on_host |= {new for _, new in updates}
-    fixed = weights.keys() - {state for state, _ in updates}
-
-    steps: list[Node | Partition] = []
-    for number, run in enumerate(runs):
-        if run[0].reason:
-            steps += run
-            continue
-        used = dict.fromkeys(value for node in run for value in node_inputs(node))
-        inputs = [value for value in used if made_in.get(value) != number and value not in fixed]
-        outputs = [value for node in run for value in node.results if value in needed_on_host or readers[value] - {number}]
-        steps.append(Partition(run, inputs, outputs, on_device[number]))
-    return steps
-
-
 def serialize(model: Model) -> Saved:
     recorder = Recorder(Sizes([node.meta.get("val") for node in model.inputs], model.ranges))
     runs = tag_partitions(judge(model.graph, recorder, model.precision))
@@ -101,7 +73,7 @@ def serialize(model: Model) -> Saved:
     updates = [(value_id(target), value_id(new)) for target, new in zip(model.mutated, produced[result_count:], strict=True)]
     names = {node: node.meta.get("weight_name", f".{node.name}") for node in model.tensors}
     weights = {value_id(node): name for node, name in names.items()}
-    steps = _steps(runs, weights, [value for output in outputs for value in references(output)], updates)
+    steps, updates = make_steps(runs, weights, outputs, updates)
     record = ProgramRecord(
         precision="fp16" if model.precision == "fp16" else "fp32",
         symbols=recorder.sizes.symbols,
@@ -111,8 +83,8 @@ def serialize(model: Model) -> Saved:
         input_names=[node.name for node in model.inputs],
         inputs=[input_argument(node) for node in model.inputs],
         outputs=outputs,
-        input_tree=tree_of(model.call_spec.in_spec),
-        output_tree=tree_of(model.call_spec.out_spec),
+        input_tree=tree_of(model.input_spec),
+        output_tree=tree_of(model.output_spec),
         updates=updates,
         conditions=recorder.conditions + list(recorder.sizes.violations(model.guards)),
     )

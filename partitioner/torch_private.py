@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import operator
 from typing import Any
 
 import torch
@@ -63,3 +64,11 @@ def with_graph(exported: ExportedProgram, graph: fx.Graph, constants: dict[str, 
     changed._graph_module, changed._constants = fx.GraphModule(exported.graph_module, graph), constants
     changed._graph_module.meta = dict(exported.graph_module.meta)
     return changed
+
+
+tensor_version = operator.attrgetter("_version")
+
+
+def is_module_state(given: object) -> bool:
+    """Whether an input of a Dynamo graph is a parameter or a buffer."""
+    return isinstance(given, torch.nn.Parameter) or getattr(given, "_dynamo_static_input_type", None) is not None

@@ -10,6 +10,7 @@ import numpy as np
 
 from vkdelegate.runtime import transfer
 from vkdelegate.runtime.device.device import Device, Pipeline
+from vkdelegate.runtime.driver import Stats
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph
 from vkdelegate.runtime.graph.dtypes import Array
 from vkdelegate.runtime.kernels.kernel import Kernel
@@ -51,9 +52,10 @@ class Executable:
             self.pipelines.update(zip(sources, built, strict=True))
 
     @property
-    def device_bytes(self) -> int:
+    def stats(self) -> Stats:
         buffers = [*self.weights.buffers, *self.state.buffers, *self._workspace.buffers.values()]
-        return sum(buffer.size for buffer in buffers)
+        call = (self.last.dispatches, self.last.barriers, 1) if self.last else (0, 0, 0)
+        return Stats(*call, len(self.pipelines), sum(buffer.size for buffer in buffers))
 
     def schedule_for(self, symbols: Mapping[str, int]) -> Schedule:
         return self._single_step if self._single_step and set(symbols.values()) == {1} else self.schedule

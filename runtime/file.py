@@ -93,9 +93,13 @@ def read(path: str | os.PathLike[str]) -> Saved:
     with malformed(name):
         try:
             with open(name, "rb") as file:
-                contents = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return parse(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), name)
         except OSError as error:
             raise FileError(f"Cannot read {name}: {error.strerror}") from error
+
+
+def parse(contents: memoryview, name: str) -> Saved:
+    with malformed(name):
         header_bytes = int.from_bytes(contents[:8], "little")
         if header_bytes > min(MAX_HEADER_BYTES, len(contents) - 8):
             raise ValueError("it has no complete safetensors header")

@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from vkdelegate.runtime import file
-from vkdelegate.runtime.session import Host, Session, Stats
+from vkdelegate.runtime.driver import Stats, VulkanDriver
+from vkdelegate.runtime.session import Host, Session
 
 
 class NumpyModule:
@@ -30,4 +31,4 @@ class NumpyModule:
 
 
 def load(path: str | os.PathLike[str], device: int | str | None = None) -> NumpyModule:
-    return NumpyModule(Session(file.read(path), device, Host()))
+    return NumpyModule(Session(file.read(path), VulkanDriver(device), Host()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vkdelegate.runtime.graph.dtypes import item_bytes
 from vkdelegate.runtime.graph.index import MAX_ELEMENTS, evaluate
 from vkdelegate.runtime.kernels.choice import Choice
-from vkdelegate.runtime.kernels.kernel import Kernel
+from vkdelegate.runtime.kernels.kernel import GRID_WIDTH, Kernel
 from vkdelegate.runtime.kernels.storage import Storage
 from vkdelegate.runtime.schedule import Schedule
 from vkdelegate.shaders.errors import InputError
@@ -67,6 +67,10 @@ class Dispatch:
     choice: Choice
     kernel: Kernel
     groups: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return min(self.groups, GRID_WIDTH), -(-self.groups // GRID_WIDTH)
 
 
 class Plan:

@@ -126,8 +126,7 @@ class Recording:
                     *(residents[storage.key] if storage.key else addresses[storage] for storage in kernel.pointers),
                     *(symbols[name] for name in kernel.symbols),
                 )
-                columns, rows = min(dispatch.groups, GRID_WIDTH), -(-dispatch.groups // GRID_WIDTH)
-                commands.dispatch(pipelines[kernel.source], constants, columns, rows)
+                commands.dispatch(pipelines[kernel.source], constants, *dispatch.grid)
                 if timed:
                     commands.barrier()
                     commands.timestamp()

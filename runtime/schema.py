@@ -116,12 +116,12 @@ class ProgramRecord(Record):
     conditions: list[int | str | Formula] = []  # sizes that must be zero
 
 
-_FORMULAS: dict[str, Callable[[Any, Any], Size]] = {"+": operator.add, "*": operator.mul, "%": operator.mod, **OPERATIONS}
+FORMULAS: dict[str, Callable[[Any, Any], Size]] = {"+": operator.add, "*": operator.mul, "%": operator.mod, **OPERATIONS}
 
 
-def decode_size(size: SizeRecord, symbols: Mapping[str, Size]) -> Size:
+def decode_size(size: SizeRecord, symbols: Mapping[str, Size], operations: Mapping[str, Callable[[Any, Any], Size]] = FORMULAS) -> Size:
     if isinstance(size, Formula):
-        return _FORMULAS[size.operation](decode_size(size.left, symbols), decode_size(size.right, symbols))
+        return operations[size.operation](decode_size(size.left, symbols, operations), decode_size(size.right, symbols, operations))
     return symbols[size] if isinstance(size, str) else size
 
 

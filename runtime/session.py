@@ -1,16 +1,17 @@
 """A program that is loaded on a device. The PyTorch and the NumPy modules are thin layers over it."""
 
 import contextlib
+import dataclasses
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vkdelegate.runtime.build import build_graph
 from vkdelegate.runtime.containers import Containers, leaf_count
+from vkdelegate.runtime.driver import Driver, Runner, Stats
 from vkdelegate.runtime.file import Saved, malformed
 from vkdelegate.runtime.graph.dtypes import Array, numpy_dtype
 from vkdelegate.runtime.graph.index import evaluate
@@ -34,15 +35,6 @@ if TYPE_CHECKING:
 
 Values = dict[int, Any]
 Step = Callable[[Values, Mapping[str, int]], None]
-
-
-@dataclass(frozen=True)
-class Stats:
-    dispatches: int
-    barriers: int
-    submits: int
-    shaders_compiled: int
-    device_bytes: int
 
 
 class Host(Containers):
@@ -75,13 +67,10 @@ _dtype_names: dict[np.dtype[Any], str] = {}  # NumPy takes microseconds to make 
 
 
 class Session:
-    def __init__(self, saved: Saved, device: int | str | None, host: Host) -> None:
-        # Imported late, so that lowering and inspecting need no Vulkan loader.
-        from vkdelegate.runtime.device.device import open_device
-
+    def __init__(self, saved: Saved, driver: Driver, host: Host) -> None:
         self.saved, self._host, self._lock = saved, host, threading.RLock()
-        self.device = open_device(device)
-        self.executables: list[tuple[Partition, Executable]] = []
+        self.driver = driver
+        self.executables: list[tuple[Partition, Runner]] = []
         self.refused: list[tuple[Partition, str]] = []
         self._closed = self._needs_reset = False
         record = saved.record
@@ -125,8 +114,6 @@ class Session:
         self._fresh -= {value for value in set(kept) if kept.count(value) > 1}
 
     def _device_step(self, partition: Partition) -> Step | None:
-        from vkdelegate.runtime.executable import Executable
-
         graph, host = build_graph(self.saved, partition, self._symbols), self._host
         # A decoder has state, and spends nearly all its calls on a length of 1.
         ranges, single_step = self.saved.record.symbols, None
@@ -134,7 +121,7 @@ class Session:
             with contextlib.suppress(UnsupportedError):
                 single_step = build_graph(self.saved, partition, dict.fromkeys(ranges, 1))
         try:
-            executable = Executable(graph, self.device, single_step)
+            executable = self.driver.load(graph, single_step)
         except UnsupportedError as error:
             warnings.warn(f"A partition runs in PyTorch because {error}.", stacklevel=2)
             self.refused.append((partition, str(error)))
@@ -154,12 +141,17 @@ class Session:
             for value in self._host_weight_ids
         }
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Values, dict[str, int]]:
-        """A call's tensors by value id, and its sizes."""
-        record, leaves, values = self.saved.record, list[Any](), dict(self._host_weights)
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """A call's arguments in the order of the program's inputs."""
+        leaves: list[Any] = []
         self._host.unpack(self._positional, args, leaves, "the positional arguments")
         if kwargs or self._keywords.keys:
             self._host.unpack(self._keywords, kwargs, leaves, "the keyword arguments")
+        return leaves
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Values, dict[str, int]]:
+        """A call's tensors by value id, and its sizes."""
+        record, leaves, values = self.saved.record, self.leaves(args, kwargs), dict(self._host_weights)
         described: list[Given] = []
         for name, argument, given in zip(record.input_names, record.inputs, leaves, strict=True):
             if isinstance(argument, Ref):
@@ -169,19 +161,19 @@ class Session:
                 described.append(("int", (given,)) if isinstance(given, int) else (type(given).__name__, ()))
             else:
                 described.append(None)
-                wanted = _literal(argument)
+                wanted = literal(argument)
                 if not isinstance(given, bool | int | float | str | None) or (given != wanted and repr(given) != repr(wanted)):
                     raise InputError(f"Input {name} was fixed at {wanted!r} by the export, but it is {given!r}.")
         return values, self._signature.bind(tuple(described))
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.device.check_process()
+        self.driver.check_process()
         with self._lock:
             if self._closed:
                 raise Error("The module is closed.")
             if self._needs_reset:
                 raise Error("An earlier call failed after it had changed part of the state. Call reset() first.")
-            values, symbols = self.bind(args, kwargs)
+            values, symbols = self._bind(args, kwargs)
             self._needs_reset = self._has_device_state
             for run, released in self._steps:
                 run(values, symbols)
@@ -203,14 +195,20 @@ class Session:
             return value if argument.id in self._fresh or not hasattr(value, "shape") else self._host.clone(value)
         if isinstance(argument, SizeArgument):
             return evaluate(decode_size(argument.size, self._symbols), symbols)
-        return _literal(argument)
+        return literal(argument)
 
     def partition_calls(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple["Executable", list[Array], Mapping[str, int]]]:
-        """Make a call, and return what each partition was given."""
+        """Make a call, and return what each partition was given, for timing it."""
+        from vkdelegate.runtime.executable import Executable
+
         with self._lock:
             self(args, kwargs)
-            last = [(executable, executable.last) for _, executable in self.executables if executable.last]
-            return [(executable, [array.copy() for array in call.inputs], call.plan.symbols) for executable, call in last]
+            calls = []
+            for _, executable in self.executables:
+                if not isinstance(executable, Executable) or not executable.last:
+                    raise Error("Only the default driver can time kernels.")
+                calls.append((executable, [array.copy() for array in executable.last.inputs], executable.last.plan.symbols))
+            return calls
 
     def reset(self) -> None:
         with self._lock:
@@ -227,16 +225,9 @@ class Session:
 
     @property
     def stats(self) -> Stats:
-        executables = [executable for _, executable in self.executables]
-        last = [executable.last for executable in executables if executable.last]
-        return Stats(
-            dispatches=sum(recording.dispatches for recording in last),
-            barriers=sum(recording.barriers for recording in last),
-            submits=len(last),
-            shaders_compiled=len({source for executable in executables for source in executable.pipelines}),
-            device_bytes=sum(executable.device_bytes for executable in executables),
-        )
+        parts = [dataclasses.astuple(executable.stats) for _, executable in self.executables]
+        return Stats(*map(sum, zip(*parts, strict=True)))
 
 
-def _literal(argument: Argument) -> Any:
+def literal(argument: Argument) -> Any:
     return float(argument.text) if isinstance(argument, Named) else argument

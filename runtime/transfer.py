@@ -65,18 +65,13 @@ class Residents:
     def __init__(self, device: Device, storages: Sequence[Storage]) -> None:
         self._device = device
         distinct = {storage.key: storage for storage in storages}.values()
-        sizes = [(storage, padded(self._contents(storage).size * item_bytes(storage.dtype))) for storage in distinct]
+        sizes = [(storage, padded(storage.held.nbytes)) for storage in distinct]
         self._region = pack(sizes, min(_WEIGHT_BLOCK_BYTES, device.capabilities.max_allocation))
         self.buffers = [Buffer(device, size, Memory.DEVICE) for size in self._region.blocks]
         self.addresses = {
             storage.key: self.buffers[block].address + offset for storage, (block, offset) in self._region.places.items()
         }
         self.upload()
-
-    @staticmethod
-    def _contents(storage: Storage) -> Array:
-        assert storage.contents is not None
-        return storage.contents
 
     def upload(self) -> None:
         """Streams through one small buffer, so that loading needs no second copy of the weights."""
@@ -85,8 +80,8 @@ class Residents:
         staging = Buffer(self._device, min(_STAGING_BYTES, max(self._region.blocks)), Memory.HOST)
         commands, used = Commands(self._device), 0
         for storage, (block, offset) in self._region.places.items():
-            for slab in _slabs(self._contents(storage), staging.size):
-                size = slab.size * item_bytes(storage.dtype)
+            for slab in _slabs(storage.held, staging.size):
+                size = slab.nbytes
                 if used + size > staging.size:
                     self._send(commands)
                     commands, used = Commands(self._device), 0

@@ -1,4 +1,4 @@
-"""Times candidate tiles inside the real graph, where caches are as a call leaves them, and remembers the winners."""
+"""Times candidate tiles inside the real graph, where caches are as a call leaves them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,12 @@ class Trial:
     seconds: float
 
 
+def shortlist(ranked: list[Any], count: int) -> list[Any]:
+    """The best estimates, then ever sparser ones, in case the estimates are poor for this device."""
+    positions = dict.fromkeys(turn + turn**3 // 32 for turn in range(count))
+    return [ranked[position] for position in positions if position < len(ranked)] if len(ranked) > count else ranked
+
+
 def tunable(executable: Executable, symbols: Mapping[str, int]) -> dict[tuple[AnyFamily, Any], Choice]:
     """One kernel for each distinct problem that has tiles to choose from."""
     levels = executable.schedule_for(symbols).levels
@@ -28,11 +34,11 @@ def trials(
     executable: Executable,
     inputs: Sequence[Array],
     symbols: Mapping[str, int],
-    shortlist: Callable[[Any, list[Any]], Sequence[Any]],
-) -> Iterator[list[Trial]]:
-    """Rounds that each try one more tile on every problem. `shortlist` picks from the tiles, best estimate first."""
+    choose: Callable[[list[Any]], Sequence[Any]],
+) -> Iterator[Trial]:
+    """Each run of the graph tries one more tile on every problem. `choose` picks from the tiles, best estimate first."""
     device, choices = executable.device.capabilities, tunable(executable, symbols)
-    tiles = {(family, problem): shortlist(problem, family.ranked(problem, device)) for family, problem in choices}
+    tiles = {(family, problem): choose(family.ranked(problem, device)) for family, problem in choices}
     rounds = [
         {task: choices[task].with_tile(*task, listed[turn]) for task, listed in tiles.items() if turn < len(listed)}
         for turn in range(max(map(len, tiles.values()), default=0))
@@ -43,6 +49,6 @@ def trials(
         for turn, tried in enumerate(rounds):
             changed = executable.schedule_for(symbols).replacing({choice.job: choice for choice in tried.values()})
             seconds = {dispatch.choice.job: time for dispatch, time in executable.time(inputs, symbols, _REPEATS, changed)}
-            yield [Trial(task[1], tiles[task][turn], seconds.get(choice.job, 0.0)) for task, choice in tried.items()]
+            yield from [Trial(task[1], tiles[task][turn], seconds.get(choice.job, 0.0)) for task, choice in tried.items()]
     finally:
         executable.pipelines = original

@@ -18,8 +18,8 @@ from vkdelegate.shaders import cache
 from vkdelegate.shaders.errors import Error
 
 SOURCE_FOLDER = Path(__file__).parent
-# A kernel with this line is compiled for the Vulkan memory model, which not every device has.
-_MEMORY_MODEL_LINE = "#define USES_MEMORY_MODEL 1\n"
+# Lines that change a kernel's target: the Vulkan memory model, which not every device has, and Vulkan 1.1.
+_MEMORY_MODEL_LINE, _BOUND_MEMORY_LINE = "#define USES_MEMORY_MODEL 1\n", "import bound_memory;\n"
 _TARGET_SPIRV = 6
 _GENERATE_SPIRV_DIRECTLY = 1 << 10
 _OPTION_CAPABILITY = 39
@@ -110,16 +110,16 @@ class _Compiler:
         self._global = c_void_p()
         if ctypes.CDLL(str(_library_path())).slang_createGlobalSession(c_int64(0), byref(self._global)) < 0:
             raise Error("The Slang compiler failed to start.")
-        self._sessions: dict[bool, c_void_p] = {}
+        self._sessions: dict[tuple[bool, bool], c_void_p] = {}
         self._compiled = 0
 
-    def _new_session(self, memory_model: bool) -> c_void_p:
+    def _new_session(self, memory_model: bool, vulkan_1_1: bool) -> c_void_p:
         option = _Option(name=_OPTION_CAPABILITY)
         option.value.integers[0] = _call(self._global, _GLOBAL_FIND_CAPABILITY, c_int, b"vk_mem_model")
         target = _TargetDesc(
             size=ctypes.sizeof(_TargetDesc),
             format=_TARGET_SPIRV,
-            profile=_call(self._global, _GLOBAL_FIND_PROFILE, c_uint32, b"spirv_1_5"),
+            profile=_call(self._global, _GLOBAL_FIND_PROFILE, c_uint32, b"spirv_1_3" if vulkan_1_1 else b"spirv_1_5"),
             flags=_GENERATE_SPIRV_DIRECTLY,
         )
         description = _SessionDesc(
@@ -141,9 +141,9 @@ class _Compiler:
             while self._sessions:
                 _release(self._sessions.popitem()[1])
         self._compiled += 1
-        if (memory_model := _MEMORY_MODEL_LINE in source) not in self._sessions:
-            self._sessions[memory_model] = self._new_session(memory_model)
-        session = self._sessions[memory_model]
+        if (target := (_MEMORY_MODEL_LINE in source, _BOUND_MEMORY_LINE in source)) not in self._sessions:
+            self._sessions[target] = self._new_session(*target)
+        session = self._sessions[target]
         # A module name that is used twice returns the older module.
         name = f"kernel_{xxhash.xxh3_128_hexdigest(source.encode())}".encode()
         with contextlib.ExitStack() as owned:

@@ -122,7 +122,7 @@ def test_other_subgroup_sizes(bits):
     script = f"""
 from test_kernels import *
 for precision in PRECISIONS:
-    device = check(Block(), R(1, 3, 19, 23), precision=precision).session.device.capabilities
+    device = check(Block(), R(1, 3, 19, 23), precision=precision).session.driver.capabilities
 assert device.subgroup_size == {bits // 32} or device.kind != "software", device
 """
     environment = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(bits)}

@@ -69,6 +69,16 @@ def small(kind, config, **options):
     return lambda: getattr(hf, kind)(getattr(hf, config)(**options))
 
 
+def detr():
+    """The checkpoint's backbone is from timm, which needs torchvision, so it gets the pretrained one from `transformers`."""
+    backbone = hf.ResNetBackbone.from_pretrained("microsoft/resnet-50", out_features=["stage4"])
+    config = hf.DetrConfig(backbone_config=backbone.config, num_labels=91)
+    model = hf.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", config=config, ignore_mismatched_sizes=True)
+    (holder,) = (module for module in model.modules() if isinstance(module, hf.ResNetBackbone))
+    assert not holder.load_state_dict(backbone.state_dict(), strict=False).missing_keys
+    return model
+
+
 LAYERS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 OTHERS = {
     "whisper": (
@@ -77,7 +87,7 @@ OTHERS = {
     ),
     "t5": (pretrained("T5ForConditionalGeneration", "google-t5/t5-small"), lambda: text(padding=3) | decoder_inputs(30000)),
     "wav2vec2": (pretrained("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h"), lambda: {"input_values": torch.randn(1, 8000)}),
-    "detr": (pretrained("DetrForObjectDetection", "facebook/detr-resnet-50"), lambda: picture(160)),
+    "detr": (detr, lambda: picture(160)),
     "swin": (pretrained("SwinForImageClassification", "microsoft/swin-tiny-patch4-window7-224"), picture),
     "convnext": (
         small("ConvNextForImageClassification", "ConvNextConfig", hidden_sizes=[16, 32, 48, 64], depths=[1, 1, 2, 1], layer_scale_init_value=0.5),
@@ -99,13 +109,14 @@ def test_model_is_delegated_whole(name):
 
 
 def test_t5_survives_fp16_where_its_activations_pass_the_range_of_half():
-    build, make_inputs = OTHERS["t5"]
-    model, inputs = build().eval(), make_inputs()
+    model, tokenizer = hf.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval(), hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    inputs = dict(tokenizer("translate English to German: The house is wonderful.", return_tensors="pt"))
+    inputs |= {"decoder_input_ids": torch.tensor([[0, 644, 4598, 229]]), "use_cache": False}
     with torch.no_grad():
         for block in model.encoder.block:  # as large as in the bigger T5 models
-            block.layer[-1].DenseReluDense.wo.weight *= 8
+            block.layer[-1].DenseReluDense.wo.weight *= 16
         assert model(**inputs, output_hidden_states=True).encoder_hidden_states[-2].abs().max() > 65504
-    assert_matches(delegated(model, kwargs=inputs, precision="fp16")(**inputs), model(**inputs), "fp16")
+    check(model, kwargs=inputs, precision="fp16")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

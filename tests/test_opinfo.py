@@ -23,7 +23,7 @@ SAMPLES_PER_PROGRAM = 16
 
 UNDEFINED_VALUES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # PyTorch leaves open which of several equal elements these pick, so only the values are compared.
-UNDEFINED_TIES = {"topk", "sort"}
+UNDEFINED_TIES = {"kthvalue", "median", "sort", "topk"}
 
 
 def pytest_generate_tests(metafunc):

@@ -18,7 +18,8 @@ class Model:
 
     def __init__(self, module: fx.GraphModule, precision: str, ranges: Mapping[Any, Any], call_spec: Any) -> None:
         self.module, self.graph = module, module.graph
-        self.precision, self.ranges, self.call_spec = precision, ranges, call_spec
+        self.precision, self.ranges = precision, ranges
+        self.input_spec, self.output_spec = call_spec.in_spec, call_spec.out_spec
         self.inputs: list[fx.Node] = []
         self.tensors: dict[fx.Node, torch.Tensor] = {}  # the placeholders that hold weights and state
         self.mutated: list[fx.Node] = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The defaults are the least that Vulkan guarantees."""
+    """The defaults are the least that a device which we accept may have."""
 
     name: str = "minimal device"
     kind: str = "discrete"  # or integrated, virtual, software, other
@@ -20,4 +20,4 @@ class Capabilities:
     # M, N and K of the cooperative-matrix product of halves into floats.
     matrix_shape: tuple[int, int, int] | None = None
     # Optional features that are switched on, by their Vulkan names.
-    features: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset({"bufferDeviceAddress"})

@@ -12,29 +12,7 @@ from vkdelegate.runtime.device.adapter import Adapter, choose_adapter
 from vkdelegate.runtime.device.api import chain, check, vk, vulkan_errors
 from vkdelegate.shaders import cache
 from vkdelegate.shaders.errors import DeviceError, UnsupportedError
-
-_OP_CAPABILITY = 17
-_SPIRV_HEADER_WORDS = 5
-_FEATURE_OF_SPIRV_CAPABILITY = {
-    9: "shaderFloat16",
-    10: "shaderFloat64",
-    11: "shaderInt64",
-    22: "shaderInt16",
-    39: "shaderInt8",
-    4433: "storageBuffer16BitAccess",
-    4448: "storageBuffer8BitAccess",
-    5345: "vulkanMemoryModel",
-    6022: "cooperativeMatrix",
-}
-
-
-def _needed_features(spirv: bytes) -> Iterator[str]:
-    words = memoryview(spirv).cast("I")
-    position = _SPIRV_HEADER_WORDS
-    while words[position] & 0xFFFF == _OP_CAPABILITY:
-        if feature := _FEATURE_OF_SPIRV_CAPABILITY.get(words[position + 1]):
-            yield feature
-        position += 2
+from vkdelegate.shaders.spirv import needed_features
 
 
 class Pipeline:
@@ -81,7 +59,7 @@ class Device:
 
     def pipeline(self, spirv: bytes) -> Pipeline:
         """Safe to call from several threads. Modules that use the same kernel share one pipeline."""
-        if missing := sorted(set(_needed_features(spirv)) - self.capabilities.features):
+        if missing := sorted(set(needed_features(spirv)) - self.capabilities.features):
             raise UnsupportedError(f"{self.capabilities.name} lacks {', '.join(missing)}")
         pipeline = self._pipelines.get(spirv)
         if pipeline is None:

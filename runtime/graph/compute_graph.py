@@ -11,6 +11,7 @@ from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Shape, Size, clamp, fla
 from vkdelegate.runtime.graph.values import (
     Constant,
     Contraction,
+    Custom,
     Map,
     RmsNorm,
     RowProgram,
@@ -153,6 +154,12 @@ class ComputeGraph:
         if depth == 0:
             return self.full((batch, rows, columns), 0, "float32")
         return self.add(Contraction((batch, rows, columns), "float32", left, right, is_convolution, norm))
+
+    def kernel(
+        self, source: str, inputs: Sequence[Value], shape: Sequence[Size], dtype: str, *, groups: Size, threads: int = 128, sizes: Sequence[Size] = ()
+    ) -> Value:
+        """The result of Slang `source`, which defines `void run(int group, int thread)` and must write every element."""
+        return self.add(Custom(tuple(shape), dtype, source, tuple(inputs), tuple(sizes), groups, threads))
 
     def scatter(
         self,

@@ -190,6 +190,21 @@ class Attention(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Custom(Value):
+    """The result of a kernel that a user wrote. docs/extending.md says what `source` can use."""
+
+    source: str
+    inputs: tuple[Value, ...]
+    sizes: Shape
+    groups: Size
+    threads: int
+
+    @property
+    def sources(self) -> Sequence[Value]:
+        return self.inputs
+
+
+@dataclass(eq=False, repr=False)
 class Scatter(Value):
     """`base` with `update` written at `target`, for each index of `domain` where `condition` holds.
 

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph.compute_graph import require
 from vkdelegate.runtime.graph.index import Shape, Symbol, evaluate, leaves, limits
-from vkdelegate.runtime.graph.values import Attention, Contraction, Map, RowProgram, Scan, Scatter, Sort, Value
-from vkdelegate.runtime.kernels import attention, contractions, decoding, maps, rows, sequences, tiles
+from vkdelegate.runtime.graph.values import Attention, Contraction, Custom, Map, RowProgram, Scan, Scatter, Sort, Value
+from vkdelegate.runtime.kernels import attention, contractions, custom, decoding, maps, rows, sequences, tiles
 from vkdelegate.runtime.kernels.kernel import Job, Kernel
 from vkdelegate.shaders import cache
 
@@ -23,6 +23,7 @@ _SAMPLED_SIZES = (1, 16, 512)
 _FEW_ROWS = 2
 
 _UNTILED: dict[type[Value], Callable[[Job], Kernel]] = {
+    Custom: custom.custom_kernel,
     Map: maps.map_kernel,
     Scatter: maps.scatter_kernel,
     RowProgram: rows.row_program_kernel,

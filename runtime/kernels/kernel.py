@@ -62,6 +62,7 @@ class Job:
 class KernelWriter:
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._by_address = "bufferDeviceAddress" in job.device.features
         self._pointers: dict[Storage, str] = {}
         self._symbols: dict[str, str] = {}
         self._written: set[Storage] = set()
@@ -70,7 +71,8 @@ class KernelWriter:
     def pointer(self, storage: Storage, *, writes: bool = False) -> str:
         if writes:
             self._written.add(storage)
-        return "arguments." + self._pointers.setdefault(storage, f"memory{len(self._pointers)}")
+        field = self._pointers.setdefault(storage, f"memory{len(self._pointers)}")
+        return f"arguments.{field}" if self._by_address else field
 
     def symbol(self, symbol: Symbol) -> str:
         # Numbered, since no text from a file may reach shader source.
@@ -122,21 +124,22 @@ class KernelWriter:
             "PRESERVE_SPECIAL_VALUES": "shaderSignedZeroInfNanPreserveFloat32" in device.features,
             **constants,
         }
+        pointers = [f"Memory {field};" for field in self._pointers.values()]
         lines = [
-            "import memory;",
+            "import memory;" if self._by_address else "import bound_memory;",
             "import scalar;",
             *(f"#define {macro} {int(value) if isinstance(value, bool) else value}" for macro, value in macros.items()),
             "struct Arguments {",
-            *indent([f"Memory {field};" for field in self._pointers.values()]),
+            *indent(pointers if self._by_address else []),
             *indent([f"int {field};" for field in self._symbols.values()]),
             "}",
             "[[vk::push_constant]] ConstantBuffer<Arguments> arguments;",
+            *(f"[[vk::binding({number})]] {line}" for number, line in enumerate(pointers) if not self._by_address),
             *self._definitions,
-            f'#include "{template}"',
+            f'#include "{template}"' if template else "",
             '#include "entry.slang"',
         ]
-        pointers, written = tuple(self._pointers), frozenset(self._written)
-        return Kernel(name, "\n".join(lines) + "\n", groups, pointers, tuple(self._symbols), written, flops)
+        return Kernel(name, "\n".join(lines) + "\n", groups, tuple(self._pointers), tuple(self._symbols), frozenset(self._written), flops)
 
 
 def power_of_two_above(value: int) -> int:

@@ -24,6 +24,11 @@ class Storage:
     contents: Array | None = None
 
     @property
+    def held(self) -> Array:
+        assert self.contents is not None
+        return self.contents
+
+    @property
     def bytes(self) -> Size:
         return self.numel * item_bytes(self.dtype)
 
