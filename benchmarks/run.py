@@ -8,6 +8,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,30 +22,35 @@ import torch
 from timing import TOLERANCE, milliseconds, relative_error
 
 import vkdelegate
+from vkdelegate.runtime.device.device import open_device
 
 COLUMNS = ("vkdelegate", "cuda_graph", "cuda_eager", "ncnn", "cpu_eager", "error", "dispatches", "barriers", "load_seconds")
 
 
-def lower(folder: Path, name: str, batch: int, precisions: list[str]) -> None:
+def lower(folder: Path, name: str, batch: int, options: argparse.Namespace) -> None:
     torch.set_num_threads(2)
     model, inputs = models.make(name, batch)
     exported = torch.export.export(model, inputs)
     torch.save((model, inputs), folder / f"{name}-{batch}.pt")
-    for precision in precisions:
-        vkdelegate.lower(exported, precision=precision, strict=True).save(folder / f"{name}-{batch}-{precision}.vkd")
+    for precision in options.precisions:
+        program = vkdelegate.lower(exported, precision=precision, strict=True)
+        program.save(folder / f"{name}-{batch}-{precision}.vkd")
+        program.module(options.device)  # fills the disk cache
 
 
 def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) -> list[dict]:
     model, inputs = torch.load(folder / f"{name}-{batch}.pt", weights_only=False)
     expected = model(*inputs)
-    cpu_time, rows = milliseconds(partial(model, *inputs), 0.1), []
+    start = time.perf_counter()
+    model(*inputs)
+    cpu_time, rows = (time.perf_counter() - start) * 1e3, []
+    if cpu_time < 100:
+        cpu_time = milliseconds(partial(model, *inputs), options.seconds)
     for precision in options.precisions:
         path = folder / f"{name}-{batch}-{precision}.vkd"
-        run = vkdelegate.load(path).module(options.device)
         if options.tune:
-            vkdelegate.tune(run, inputs)
-            vkdelegate.load(path).module(options.device)
-        del run
+            vkdelegate.tune(vkdelegate.load(path).module(options.device), inputs)
+        run = calls = None  # so that the load builds its pipelines again, from the disk cache
         start = time.perf_counter()
         run = vkdelegate.load(path).module(options.device)
         row = {"model": name, "batch": batch, "precision": precision, "load_seconds": time.perf_counter() - start}
@@ -53,8 +59,16 @@ def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) ->
         calls = {"vkdelegate": partial(run, *inputs)}
         if torch.cuda.is_available():
             calls |= peers.cuda_calls(model, inputs, precision)
+        if options.ncnn and batch == 1:
+            try:
+                calls["ncnn"] = peers.ncnn_call(model, inputs, precision, folder)
+            except (RuntimeError, subprocess.CalledProcessError) as error:
+                print(f"ncnn cannot run {name}: {error}")
+        for column in calls:
+            if not (error := relative_error(calls[column](), expected)) <= 10 * TOLERANCE[precision]:
+                print(f"{column} is wrong by {error:.2g} on {name} in {precision}")
         row |= {column: milliseconds(call, options.seconds) for column, call in calls.items()}
-        print(f"\n{name}, batch {batch}, {precision}, on {run.device_name}: {row['vkdelegate']:.3f} ms")
+        print(f"\n{name}, batch {batch}, {precision}: {row['vkdelegate']:.3f} ms")
         print(vkdelegate.profile(run, inputs, repeats=3).table(rows=options.kernels), flush=True)
         rows.append(row)
     return rows
@@ -76,6 +90,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=["fp32", "fp16"], choices=["fp32", "fp16"])
     parser.add_argument("--device", help="part of the Vulkan device's name")
     parser.add_argument("--tune", action="store_true", help="time candidate tiles first")
+    parser.add_argument("--ncnn", action="store_true", help="time ncnn too, at batch 1 (pip install ncnn pnnx)")
     parser.add_argument("--seconds", type=float, default=0.3, help="how long to time each call")
     parser.add_argument("--kernels", type=int, default=12, help="rows of each profile")
     parser.add_argument("--json", type=Path, help="also write the table here")
@@ -85,8 +100,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         with ProcessPoolExecutor(max(1, min(len(cases), (os.cpu_count() or 2) // 2)), multiprocessing.get_context("spawn")) as pool:
-            for lowering in [pool.submit(lower, Path(scratch), *case, options.precisions) for case in cases]:
+            for lowering in [pool.submit(lower, Path(scratch), *case, options) for case in cases]:
                 lowering.result()
+        device = open_device(options.device).capabilities
+        print(f"{device.name}, {device.driver}, torch {torch.__version__}")
         rows = [row for case in cases for row in measure(Path(scratch), *case, options)]
     print_table(rows)
     if options.json:

@@ -20,7 +20,8 @@ _REFUSED_NAMESPACES = (
     "_c10d_functional _c10d_functional_autograd _dtensor c10d c10d_functional debugprims export fsdp inductor "
     "inductor_prims prim profiler static_runtime symm_mem"
 ).split()
-_REFUSED_WORDS = ("from_file", "save", "print", "warn", "_unsafe", "_reshape_alias", "_nested", "_cudnn", "set_", "set.")
+_REFUSED_WORDS = ("from_file", "save", "print", "warn", "_unsafe", "_reshape_alias", "_nested", "_cudnn", "_test", "set_", "set.")
+_CHECKS = ("_assert", "sym_constrain_range")
 _CHECKED_INSTEAD = {
     # Results come from the device in another layout than eager's, where a view may be impossible.
     "aten.view.default": lambda self, size: self.reshape(size),
@@ -76,7 +77,7 @@ def find_operator(name: str) -> Any:
         found = None
     if not isinstance(found, OpOverload):
         raise Error(f"The operator {name} is not registered with PyTorch. Import the module that defines it first.")
-    if namespace == "aten" and schema_of(found).is_mutable:
+    if namespace in ("aten", "prims") and (schema_of(found).is_mutable or not ("Tensor" in str(schema_of(found)) or rest.startswith(_CHECKS))):
         raise Error(f"{name} is not a pure tensor operator, so a program cannot hold it.")
     return found
 

@@ -54,7 +54,7 @@ class Executable:
     @property
     def stats(self) -> Stats:
         buffers = [*self.weights.buffers, *self.state.buffers, *self._workspace.buffers.values()]
-        call = (self.last.dispatches, self.last.barriers, 1) if self.last else (0, 0, 0)
+        call = (self.last.dispatches, self.last.barriers, len(self.last.submits)) if self.last else (0, 0, 0)
         return Stats(*call, len(self.pipelines), sum(buffer.size for buffer in buffers))
 
     def schedule_for(self, symbols: Mapping[str, int]) -> Schedule:
@@ -62,27 +62,27 @@ class Executable:
 
     def _record(self, chosen: Schedule, symbols: Mapping[str, int], *, timed: bool = False) -> Recording:
         plan = Plan(chosen, dict(symbols), self.device.capabilities.max_allocation)
-        generation, residents = self._workspace.generation, self.weights.addresses | self.state.addresses
+        generation = self._workspace.generation
         try:
-            recording = Recording(chosen, plan, self._workspace, self.pipelines, residents, timed=timed)
+            return Recording(chosen, plan, self._workspace, self.pipelines, (self.weights, self.state), timed=timed)
         finally:
             if self._workspace.generation != generation:  # the older recordings hold on to the outgrown buffers
                 self._recordings.clear()
-        recording.commands.keep_alive(self.weights, self.state)
-        return recording
 
     def settle(self) -> None:
         """Wait for a call that Ctrl-C left running."""
         self.device.check_process()
         if self.last:
-            self.last.commands.wait()
+            self.last.wait()
 
     def _run(self, recording: Recording, inputs: Sequence[Array]) -> None:
         for target, source in zip(recording.inputs, inputs, strict=True):
+            if target.shape != source.shape:
+                raise InputError(f"An operator in PyTorch gave the shape {source.shape} where export recorded {target.shape}.")
             transfer.copy(target, source)
         recording.error[0] = 0
         self.last = recording
-        recording.commands.run()
+        recording.run()
         if code := recording.error[0]:
             raise InputError(recording.error_messages[code - 1])
 
@@ -118,7 +118,7 @@ class Executable:
         self._run(recording, inputs)
         samples = []
         for _ in range(repeats):
-            recording.commands.run()
-            samples.append(recording.commands.intervals())
+            recording.run()
+            samples.append(recording.intervals())
         dispatches = [dispatch for level in recording.plan.levels for dispatch in level]
         return list(zip(dispatches, map(statistics.median, zip(*samples, strict=True)), strict=True))

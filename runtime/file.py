@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import safetensors.numpy
 import xxhash
 
 from vkdelegate.runtime.graph.dtypes import Array, numpy_dtype
-from vkdelegate.runtime.schema import VERSION, ProgramRecord
+from vkdelegate.runtime.schema import MAX_NESTING, VERSION, ProgramRecord
 from vkdelegate.shaders.errors import FileError
 
 # The limit of the safetensors format.
@@ -76,7 +77,7 @@ def malformed(what: str) -> Iterator[None]:
     """Records that do not fit together fail in many small ways. They all mean the same to the user."""
     try:
         yield
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, msgspec.MsgspecError) as error:
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError, msgspec.MsgspecError) as error:
         raise FileError(f"{what} is damaged or is not a vkdelegate program ({type(error).__name__}: {error}).") from error
 
 
@@ -85,6 +86,11 @@ def _tensor(data: memoryview, entry: _Entry) -> Array:
     if not 0 <= start <= end <= len(data) or end - start != math.prod(entry.shape) * dtype.itemsize:
         raise ValueError("a tensor lies outside the file")
     return np.frombuffer(data[start:end], dtype).reshape(entry.shape)
+
+
+def _nesting(json: str) -> int:
+    characters = np.frombuffer(re.sub(rb'"(?:[^"\\]|\\.)*+"|[^][{}"]+', b"", json.encode()), np.uint8)
+    return int(np.where(np.isin(characters, list(b"[{")), 1, -1).cumsum().max(initial=0))
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
@@ -115,4 +121,9 @@ def parse(contents: memoryview, name: str) -> Saved:
             raise ValueError("its length is wrong")
         if _checksum(metadata["graph"], weights) != metadata["checksum"]:
             raise ValueError("its checksum is wrong")
-        return Saved(msgspec.json.decode(metadata["graph"], type=ProgramRecord), weights)
+        if _nesting(metadata["graph"]) > MAX_NESTING:
+            raise ValueError(f"its records nest deeper than {MAX_NESTING}")
+        record = msgspec.json.decode(metadata["graph"], type=ProgramRecord)
+        if not weights.keys() >= set(record.weights.values()):
+            raise ValueError("a weight is missing")
+        return Saved(record, weights)

@@ -51,7 +51,8 @@ class KomputeDriver:
         except RuntimeError as error:
             raise DeviceError(f"Kompute could not open a device: {error}") from error
         self.kp, self._process = kp, os.getpid()
-        self.capabilities = Capabilities(f"{self.manager.get_device_properties()['device_name']} through Kompute", features=frozenset())
+        name = self.manager.get_device_properties()["device_name"]
+        self.capabilities = Capabilities(f"{name} through Kompute", driver=name, cuts_loops_short="llvmpipe" in name, features=frozenset())
 
     def load(self, graph: ComputeGraph, single_step: ComputeGraph | None) -> "KomputeRunner":
         return KomputeRunner(graph, self)

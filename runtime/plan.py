@@ -83,6 +83,9 @@ class Plan:
                     f"The program needs the sizes {first} and {second} to be equal, "
                     f"but they are {self.size(first)} and {self.size(second)}."
                 )
+        for size, least in schedule.graph.ranges:
+            if not least <= self.size(size) <= MAX_ELEMENTS:
+                raise InputError(f"At the sizes {symbols} the program needs {size} = {self.size(size):,}, which is outside {least:,} to {MAX_ELEMENTS:,}.")
 
         picked = ([(choice, choice.pick(symbols)) for choice in level] for level in schedule.levels)
         sized = ([Dispatch(choice, kernel, self.size(kernel.groups)) for choice, kernel in level] for level in picked)
@@ -114,6 +117,4 @@ class Plan:
 
     def _bytes(self, storage: Storage) -> int:
         count = self.size(storage.numel)
-        if not 0 <= count <= MAX_ELEMENTS:
-            raise InputError(f"These inputs need a tensor of {count:,} elements, and the limit is {MAX_ELEMENTS:,}.")
         return padded(count * item_bytes(storage.dtype))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from vkdelegate.runtime.device.capabilities import Capabilities
+from vkdelegate.runtime.graph import index
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph
 from vkdelegate.runtime.graph.fusion import Fusion
 from vkdelegate.runtime.kernels.choice import Choice, choose
@@ -44,4 +45,5 @@ def schedule(graph: ComputeGraph, device: Capabilities) -> Schedule:
             touched[storage] = max(touched[storage], level)
         written.update(dict.fromkeys(writes, level))
         levels[level].append(choice)
+    index.forget()
     return Schedule(graph, storages, [levels[level][::-1] for level in sorted(levels, reverse=True)])

@@ -13,6 +13,8 @@ from vkdelegate.runtime.graph.index import MAX_ELEMENTS, OPERATIONS, Size, Symbo
 VERSION = 1
 MAX_RANK = 32
 MAX_NODES = 1_000_000
+MAX_SYMBOLS = 256
+MAX_NESTING = 128  # of the JSON
 
 ValueId: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 Extent: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_ELEMENTS)]
@@ -103,7 +105,7 @@ class Tree(Record):
 
 class ProgramRecord(Record):
     precision: Literal["fp32", "fp16"]
-    symbols: dict[str, SymbolRecord]
+    symbols: Annotated[dict[Annotated[str, msgspec.Meta(pattern=r"^\w{1,32}$")], SymbolRecord], msgspec.Meta(max_length=MAX_SYMBOLS)]
     values: Annotated[list[ValueRecord], msgspec.Meta(max_length=4 * MAX_NODES)]
     weights: dict[ValueId, str]
     steps: Annotated[list[Node | Partition], msgspec.Meta(max_length=MAX_NODES)]

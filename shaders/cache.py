@@ -41,9 +41,9 @@ def put(kind: str, key: bytes, data: bytes) -> None:
 
 
 def trim() -> None:
-    """Delete the oldest compiled entries beyond MAX_BYTES. Other files in the folder are left alone."""
+    """Delete the oldest entries beyond MAX_BYTES. Other files in the folder are left alone."""
     with contextlib.suppress(OSError), os.scandir(folder()) as listing:
-        entries = [entry for entry in listing if entry.name.endswith((".spirv", ".pipeline", ".partial"))]
+        entries = [entry for entry in listing if entry.name.endswith((".spirv", ".pipeline", ".tile", ".partial"))]
         total = 0
         for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True):
             total += entry.stat().st_size

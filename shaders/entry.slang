@@ -20,4 +20,13 @@ void main(uint3 position : SV_GroupID, uint localIndex : SV_GroupIndex) {
 #else
     run(group, int(localIndex));
 #endif
+#if CUTS_LOOPS_SHORT
+    // Old lavapipe silently leaves every loop once an invocation has made 65,535 trips in all. Then it leaves this
+    // one too, which cannot be folded since its length looks unknown.
+    uint state = 1;
+    for (uint trip = 0; trip < 3 + position.z; trip++)
+        state = state * state + 1;
+    if (state != 26)
+        reportCutLoop();
+#endif
 }

@@ -16,7 +16,6 @@ from torch import nn
 import vkdelegate
 from vkdelegate import cli
 from vkdelegate.passes import Rewrite, match, register_pass
-from vkdelegate.runtime.kernels import choice
 
 R = torch.randn
 
@@ -133,15 +132,12 @@ def test_tuned_tiles_are_used_by_later_loads(command, tmp_path, monkeypatch):
     monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path))
     layer, x = nn.Linear(200, 40), R(30, 200)
     program = lower(layer, x)
-    try:
-        (tuned,) = vkdelegate.tune(program, tries=4)
-        assert tuned.seconds <= tuned.estimated_best_seconds
-        run = program.module()
-        assert_matches(run(x), layer(x))
-        assert tuned.tile in kernel_names(run)[0]
-        assert len(command("tune model.pt2 --tries 2 --json")) == 2
-    finally:
-        choice.best_tile.cache_clear()
+    (tuned,) = vkdelegate.tune(program, tries=4)
+    assert tuned.seconds <= tuned.estimated_best_seconds
+    run = program.module()
+    assert_matches(run(x), layer(x))
+    assert tuned.tile in kernel_names(run)[0]
+    assert len(command("tune model.pt2 --tries 2 --json")) == 2
 
 
 def test_the_numpy_runtime_needs_no_torch(tmp_path):

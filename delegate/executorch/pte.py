@@ -173,7 +173,7 @@ class _Method(torch.nn.Module):
             return values.get(number)
         entry = self.entries[number]
         if number in self.views:
-            return self._read(self.views[number], values).reshape(list(entry.sizes))
+            return self.undelegated(torch.reshape, self._read(self.views[number], values), list(entry.sizes))
         if isinstance(entry, schema.IntList | schema.TensorList | schema.OptionalTensorList):
             return [self._read(item, values) for item in entry.items]
         return float(entry.double_val) if isinstance(entry, schema.Double) else next(iter(vars(entry).values()), None)
@@ -183,7 +183,7 @@ class _Method(torch.nn.Module):
         if kernel.name == "aten::copy_":
             return [inputs[0].copy_(inputs[1])]
         if kernel.name.startswith("executorch_prim::"):
-            return [inputs[0].reshape(inputs[1]) if name == "et_view" else find_operator(f"python.{name}")(*inputs)]
+            return [self.undelegated(torch.reshape, *inputs) if name == "et_view" else find_operator(f"python.{name}")(*inputs)]
         operator, names, _ = _functional(kernel.name, kernel.overload)
         return list(self.undelegated(call, operator, dict(zip(names, inputs, strict=True)), dtypes))
 

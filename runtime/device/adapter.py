@@ -163,6 +163,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         max_threads=1 << max_threads.bit_length() - 1,
         max_allocation=version_1_1.maxMemoryAllocationSize,
         compute_units=_compute_units(handle, available, kind),
+        cuts_loops_short=version_1_2.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE and properties.driverVersion < vk.VK_MAKE_VERSION(26, 2, 0),
         matrix_shape=_matrix_shape(handle) if has_matrices else None,
         features=frozenset(features),
     )

@@ -17,6 +17,7 @@ class Capabilities:
     max_threads: int = 128  # a power of two
     max_allocation: int = 1 << 30
     compute_units: int = 16
+    cuts_loops_short: bool = False
     # M, N and K of the cooperative-matrix product of halves into floats.
     matrix_shape: tuple[int, int, int] | None = None
     # Optional features that are switched on, by their Vulkan names.

@@ -1,10 +1,13 @@
 """Command buffers that are recorded once and replayed."""
 
+import atexit
+import contextlib
 from typing import Any
 
 from vkdelegate.runtime.device.api import check, vk, vulkan_errors
 from vkdelegate.runtime.device.buffer import Buffer
 from vkdelegate.runtime.device.device import Device, Pipeline
+from vkdelegate.shaders.errors import DeviceError
 
 _lib, _ffi, _NULL = vk.lib, vk.ffi, vk.ffi.NULL
 # Waits are cut into slices so that Python can handle Ctrl-C between them.
@@ -27,9 +30,8 @@ class Commands:
 
     def __init__(self, device: Device, timestamps: int = 0) -> None:
         self._device = device
-        self._pending = False
         self._timestamps = 0
-        self._used: set[object] = set()
+        self._used: dict[int, object] = {}
         with vulkan_errors("create a command buffer"):
             pool_info = vk.VkCommandPoolCreateInfo(queueFamilyIndex=device.queue_family)
             pool = vk.vkCreateCommandPool(device.handle, pool_info, None)
@@ -54,10 +56,10 @@ class Commands:
 
     def keep_alive(self, *resources: object) -> None:
         """Kernels use buffers by address, which the recording cannot see."""
-        self._used.update(resources)
+        self._used.update({id(resource): resource for resource in resources})
 
     def dispatch(self, pipeline: Pipeline, constants: bytes, groups_x: int, groups_y: int) -> None:
-        self._used.add(pipeline)
+        self._used[id(pipeline)] = pipeline
         _lib.vkCmdBindPipeline(self._handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         _lib.vkCmdPushConstants(self._handle, self._device.layout, stage, 0, len(constants), constants)
@@ -85,20 +87,23 @@ class Commands:
         check(_lib.vkEndCommandBuffer(self._handle), "record commands")
 
     def submit(self) -> None:
-        self._device.submit(self._submit_pointer, self._fences[0])
-        self._pending = True
-        _in_flight.add(self)
+        check(_lib.vkResetFences(self._device.handle, 1, self._fences), "reset a fence")
+        try:
+            self._device.submit(self._submit_pointer, self._fences[0])
+            _in_flight.add(self)
+        except KeyboardInterrupt:  # there is no telling whether it was submitted
+            self._device.wait_idle()
+            raise
 
     def wait(self) -> None:
         """Returns at once when nothing is in flight. After Ctrl-C, call it again before touching the buffers."""
-        if self._pending:
+        if self in _in_flight:
+            self._device.check_process()
             device = self._device.handle
             while (result := _lib.vkWaitForFences(device, 1, self._fences, 1, _WAIT_SLICE_NANOSECONDS)) == vk.VK_TIMEOUT:
                 pass
-            self._pending = False
             _in_flight.discard(self)
             check(result, "finish the work")
-            check(_lib.vkResetFences(device, 1, self._fences), "reset a fence")
 
     def run(self) -> None:
         self.submit()
@@ -118,3 +123,10 @@ class Commands:
 
 # Work whose wait was interrupted must outlive its owner, or the device would use freed memory.
 _in_flight: set[Commands] = set()
+
+
+@atexit.register
+def _finish_in_flight() -> None:
+    for commands in list(_in_flight):
+        with contextlib.suppress(DeviceError):
+            commands.wait()

@@ -57,6 +57,10 @@ class Device:
         with self._queue_lock:
             check(vk.lib.vkQueueSubmit(self._queue, 1, info, fence), "submit work")
 
+    def wait_idle(self) -> None:
+        with self._queue_lock:
+            check(vk.lib.vkQueueWaitIdle(self._queue), "finish the work")
+
     def pipeline(self, spirv: bytes) -> Pipeline:
         """Safe to call from several threads. Modules that use the same kernel share one pipeline."""
         if missing := sorted(set(needed_features(spirv)) - self.capabilities.features):

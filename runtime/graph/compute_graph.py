@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from vkdelegate.runtime.graph.dtypes import DEVICE_DTYPES
-from vkdelegate.runtime.graph.expr import TRUE, Expr, constant, in_range, number, rewrite
+from vkdelegate.runtime.graph.expr import TRUE, Expr, below, constant, in_range, number, rewrite
 from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Shape, Size, clamp, flatten, limits, product, typical, unflatten
 from vkdelegate.runtime.graph.values import (
     Constant,
@@ -48,6 +48,7 @@ class ComputeGraph:
         self.updates: dict[State, Map] = {}
         # Sizes that a builder took to be equal and that only a call can compare.
         self.assumptions: set[tuple[Size, Size]] = set()
+        self.ranges: set[tuple[Size, int]] = set()
         self.origin = ("", "")
         # Values that builders derive from other values and want to make only once.
         self.shared: dict[tuple[object, ...], Value] = {}
@@ -60,9 +61,8 @@ class ComputeGraph:
 
     def add(self, value: AnyValue) -> AnyValue:
         require(value.dtype in DEVICE_DTYPES, f"{value.dtype} tensors are not supported")
-        require(all(limits(size)[1] >= 0 for size in value.shape), "a size is negative")
-        if not isinstance(value, Map):
-            require(limits(value.numel)[0] <= MAX_ELEMENTS, "a tensor has 2**31 elements or more")
+        for size in value.shape if isinstance(value, Map) else (*value.shape, value.numel):
+            self.assume_between(size, 0)
         value.origin = self.origin
         self.values.append(value)
         return value
@@ -87,6 +87,13 @@ class ComputeGraph:
             require(not isinstance(first - second, int), f"the sizes {first} and {second} do not match")
             self.assumptions.add((first, second))
 
+    def assume_between(self, size: Size, least: int) -> None:
+        """That `size` is at least `least` and fits in 32 bits, which the proofs that reads are in range rely on."""
+        low, high = limits(size)
+        if low < least or high > MAX_ELEMENTS:
+            require(not isinstance(size, int), "a size is negative" if low < 0 == least else "it needs indices past 2**31")
+            self.ranges.add((size, least))
+
     def map(self, shape: Sequence[Size], element: Callable[[Shape], Expr], *, must_store: bool = False) -> Map:
         """The value that holds `element(index)` at each index."""
         shape = tuple(shape)
@@ -106,6 +113,7 @@ class ComputeGraph:
         if tuple(shape) == value.shape:
             return value
         self.assume_equal(product(shape), value.numel)
+        self.assume_between(value.numel, 0)
         return self.map(shape, lambda index: value.unchecked(unflatten(flatten(index, shape), value.shape)))
 
     def permute(self, value: Value, axes: Sequence[int]) -> Value:
@@ -142,7 +150,6 @@ class ComputeGraph:
 
     def rows(self, source: Value, stages: Sequence[Stage], result: Expr, *, per_element: bool) -> Value:
         """A row program over the last axis of `source`."""
-        require(limits(source.shape[-1])[0] <= MAX_ELEMENTS, "a row has 2**31 elements or more")
         shape = source.shape if per_element else source.shape[:-1]
         return self.add(RowProgram(shape, result.dtype, source, tuple(stages), result))
 
@@ -175,5 +182,5 @@ class ComputeGraph:
         target, update = write(index)
         safe = tuple(clamp(part, 0, size - 1) for part, size in zip(target, base.shape, strict=True))
         copy = self.map(base.shape, base.unchecked, must_store=True)
-        wanted = condition(index) & in_range(target, base.shape)
+        wanted = condition(index) & in_range(target, base.shape) & below(0, base.numel)
         return self.add(Scatter(base.shape, base.dtype, copy, tuple(domain), safe, update.to(base.dtype), wanted))

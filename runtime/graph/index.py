@@ -6,18 +6,26 @@ arithmetic, which is why views cost nothing.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 # Kernels index with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
+# Equal layers ask the same questions.
+_REMEMBERED = 4096
+# Far beyond any model's sizes. A crafted formula could otherwise grow exponentially.
+_MAX_TERMS, _MAX_DEGREE, _MAX_KEY_LENGTH = 512, 64, 1 << 16
 
 
 class Atom:
     """An integer that polynomials cannot take apart. Atoms with equal keys are equal."""
 
     def __init__(self, key: str, low: Size, high: Size, operands: Iterable[Size] | None = None) -> None:
+        if len(key) > _MAX_KEY_LENGTH:
+            raise OverflowError("an index expression is too deep")
         self.key = key
         self.low, self.high = low, high  # inclusive, and in size symbols only
         self.leaves: frozenset[Atom] = (
@@ -149,11 +157,13 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 def terms(value: Size) -> Mapping[Monomial, int]:
-    return value.terms if isinstance(value, Index) else {(): value} if value else {}
+    return value.terms if isinstance(value, Index) else {(): operator.index(value)} if value else {}
 
 
 def _polynomial(parts: Mapping[Monomial, int]) -> Size:
     kept = {atoms: factor for atoms, factor in parts.items() if factor}
+    if len(kept) > _MAX_TERMS or max(map(len, kept), default=0) > _MAX_DEGREE:
+        raise OverflowError("an index expression is too long")
     return Index(kept) if any(kept) else kept.get((), 0)
 
 
@@ -204,6 +214,7 @@ def bounds(value: Size) -> tuple[Size, Size]:
     return low, high
 
 
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def limits(value: Size) -> tuple[int, int]:
     """The least and the greatest value over all coordinates and all allowed sizes."""
     if isinstance(value, int):
@@ -254,6 +265,7 @@ def _quotient_count(value: Size) -> int:
     return sum(isinstance(atom, Operation) for atoms in terms(value) for atom in atoms)
 
 
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def _floor_divide(value: Size, divisor: Size) -> Size:
     if divisor == 1:
         return value
@@ -343,6 +355,12 @@ def clamp(value: Size, low: Size, high: Size) -> Size:
 
 def ceil_divide(value: Size, divisor: Size) -> Size:
     return (value + divisor - 1) // divisor
+
+
+def forget() -> None:
+    """Drop the remembered answers. Through looked-up indices they would keep a finished graph and its weights alive."""
+    limits.cache_clear()
+    _floor_divide.cache_clear()
 
 
 OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {"//": _floor_divide, "min": minimum, "max": maximum}

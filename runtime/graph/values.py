@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from vkdelegate.runtime.graph.dtypes import Array
-from vkdelegate.runtime.graph.expr import Expr, Operand, guard, in_range, slot, walk
+from vkdelegate.runtime.graph.expr import Expr, Operand, below, guard, in_range, slot, walk
 from vkdelegate.runtime.graph.index import Atom, Shape, Size, Variable, clamp, coordinate, product
 
 
@@ -42,7 +42,8 @@ class Value:
 
     def __getitem__(self, index: Sequence[Size]) -> Expr:
         """One element. An index that is not proved to be in range is clamped, so no file can cause a stray read."""
-        return self.unchecked([clamp(part, 0, size - 1) for part, size in zip(index, self.shape, strict=True)])
+        read = self.unchecked([clamp(part, 0, size - 1) for part, size in zip(index, self.shape, strict=True)])
+        return guard(below(0, self.numel), read, 0)
 
     def unchecked(self, index: Sequence[Size]) -> Expr:
         return Expr("read", self.dtype, self, indices=tuple(index))

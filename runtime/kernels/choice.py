@@ -4,7 +4,11 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
+
+import msgspec
+import xxhash
 
 from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph.compute_graph import require
@@ -37,6 +41,7 @@ class Family(Generic[Problem, Tile]):
     """Kernels that differ by tile."""
 
     problem: Callable[..., Problem]
+    tile: type[Tile]
     candidates: Callable[[Problem, Capabilities], Sequence[Tile]]
     estimate: Callable[[Problem, Tile, Capabilities], float]
     kernel: Callable[[Job, Problem, Tile], Kernel]
@@ -46,32 +51,45 @@ class Family(Generic[Problem, Tile]):
 
 
 AnyFamily = Family[Any, Any]
-_GEMM = Family(tiles.Problem, tiles.candidates, tiles.estimate, contractions.gemm_kernel)
+_GEMM = Family(tiles.Problem, tiles.Tile, tiles.candidates, tiles.estimate, contractions.gemm_kernel)
 _ATTENTION = Family(
-    attention.AttentionProblem, attention.attention_candidates, attention.estimate_attention, attention.attention_kernel
+    attention.AttentionProblem, attention.AttentionTile, attention.attention_candidates, attention.estimate_attention, attention.attention_kernel
 )
 
 
-_GEMV = Family(tiles.Problem, decoding.vector_candidates, decoding.estimate_vector, decoding.gemv_kernel)
-_DECODE = Family(attention.AttentionProblem, decoding.decode_candidates, decoding.estimate_decode, decoding.decode_kernel)
-
-
-def _tuning_key(problem: object, tile: object, device: Capabilities) -> bytes:
-    return repr((problem, type(tile).__name__, device.name, device.driver)).encode()
-
-
-def remember_tile(problem: object, device: Capabilities, tile: object) -> None:
-    cache.put("tile", _tuning_key(problem, tile, device), str(tile).encode())
-    best_tile.cache_clear()
+_GEMV = Family(tiles.Problem, decoding.VectorTile, decoding.vector_candidates, decoding.estimate_vector, decoding.gemv_kernel)
+_DECODE = Family(attention.AttentionProblem, decoding.DecodeTile, decoding.decode_candidates, decoding.estimate_decode, decoding.decode_kernel)
 
 
 @functools.cache
+def _source_hash() -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(Path(str(module.__file__)).read_bytes() for module in (attention, decoding, tiles)))
+
+
+def _tile_key(tile_type: type, problem: object, device: Capabilities) -> bytes:
+    """A tile holds for one problem on one device and driver, while the candidates stay the same."""
+    described = vars(device) | {"features": sorted(device.features)}
+    return repr((tile_type.__name__, problem, described, _source_hash())).encode()
+
+
+def remember_tile(problem: object, device: Capabilities, tile: Any) -> None:
+    cache.put("tile", _tile_key(type(tile), problem, device), msgspec.json.encode(tile))
+
+
 def best_tile(family: AnyFamily, problem: object, device: Capabilities) -> Any:
-    found = family.candidates(problem, device)
-    require(bool(found), f"no kernel fits the shared memory of {device.name}")
-    if tuned := cache.get("tile", _tuning_key(problem, found[0], device)):
-        found = [tile for tile in found if str(tile).encode() == tuned] or found
-    return min(found, key=lambda tile: family.estimate(problem, tile, device))
+    """The tuned tile, or else the one with the best estimate. That is cached too, since there are thousands to rank."""
+    if remembered := cache.get("tile", _tile_key(family.tile, problem, device)):
+        return msgspec.json.decode(remembered, type=family.tile)
+    tile = _best_estimate(family, problem, device)
+    remember_tile(problem, device, tile)
+    return tile
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_estimate(family: AnyFamily, problem: object, device: Capabilities) -> Any:
+    ranked = family.ranked(problem, device)
+    require(bool(ranked), f"no kernel fits the shared memory of {device.name}")
+    return ranked[0]
 
 
 @dataclass(frozen=True)

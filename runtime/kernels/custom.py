@@ -1,9 +1,11 @@
 """Wraps a user's own kernel. It reaches tensors by row-major position, through functions that check the bounds."""
 
+import functools
+
 from vkdelegate.runtime.graph.compute_graph import require
 from vkdelegate.runtime.graph.dtypes import math_dtype
 from vkdelegate.runtime.graph.expr import guard, slot
-from vkdelegate.runtime.graph.index import MAX_ELEMENTS, coordinate, unflatten
+from vkdelegate.runtime.graph.index import coordinate, maximum, unflatten
 from vkdelegate.runtime.graph.values import Custom
 from vkdelegate.runtime.kernels.function import slang_type
 from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter
@@ -15,7 +17,7 @@ def custom_kernel(job: Job) -> Kernel:
     threads = custom.threads
     fits = job.device.subgroup_size <= threads <= job.device.max_threads and threads.bit_count() == 1
     require(fits, f"a workgroup of {threads} threads does not suit {job.device.name}")
-    position = coordinate("position", MAX_ELEMENTS)
+    position = coordinate("position", 1 + functools.reduce(maximum, [value.numel for value in (custom, *custom.inputs)]))
     for number, size in enumerate(custom.sizes):
         writer.integer(f"size{number}()", size)
     for number, value in enumerate(custom.inputs):

@@ -94,6 +94,7 @@ class Bindings(Protocol):
     def symbol(self, symbol: Symbol) -> str: ...
     def report(self, message: str) -> str: ...
     def define(self, text: str) -> None: ...
+    def must_not_overflow(self, index: Size) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,9 @@ class Function:
         if isinstance(atom, Lookup):
             return self.value(atom.checked, mask)
         assert isinstance(atom, Operation)
+        # Sums and products may wrap on the way to an offset that fits. Quotients and comparisons may not.
+        self._bindings.must_not_overflow(atom.left)
+        self._bindings.must_not_overflow(atom.right)
         left, right = self.index(atom.left, mask), self.index(atom.right, mask)
         if atom.name != "//":
             return self._let("int", f"{atom.name}({left}, {right})", left, right)
@@ -176,12 +180,14 @@ class Function:
         if node.kind == "slot":
             return Text(node.detail, "lane" in node.detail)
         if node.kind == "index":
+            self._bindings.must_not_overflow(node.indices[0])
             return self.index(node.indices[0], mask)
         if node.kind == "inside":
             margin = node.indices[0]
             # x >= 0 exactly when x // n >= 0, which is often the same for every lane.
             if self._lane in leaves(margin) and self._lane not in leaves(coarse := margin // self._width):
                 margin = coarse
+            self._bindings.must_not_overflow(margin)
             text = self.index(margin, mask)
             return self._let(kind, f"{text} >= 0", text)
         if node.kind == "load":

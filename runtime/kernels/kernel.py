@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph.compute_graph import require
 from vkdelegate.runtime.graph.expr import Expr, rewrite, walk
-from vkdelegate.runtime.graph.index import Size, Symbol, typical
+from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Size, Symbol, bounds, typical
 from vkdelegate.runtime.graph.values import Value
 from vkdelegate.runtime.kernels.function import Function, apply, indent, literal, slang_type
 from vkdelegate.runtime.kernels.storage import Storage, Storages
@@ -86,6 +86,10 @@ class KernelWriter:
         if text not in self._definitions:
             self._definitions.append(text)
 
+    def must_not_overflow(self, index: Size) -> None:
+        for end in bounds(index):
+            self._job.storages.fusion.graph.assume_between(end, -MAX_ELEMENTS)
+
     @contextlib.contextmanager
     def function(self, signature: str, width: int = 1) -> Iterator[Function]:
         function = Function(self, width)
@@ -114,6 +118,10 @@ class KernelWriter:
     ) -> Kernel:
         device = self._job.device
         self.integer("groupCount()", groups)
+        self.must_not_overflow(groups)
+        if device.cuts_loops_short:
+            message = f"A loop is too long for {device.driver}, which stops after 65,535 trips. Use Mesa 26.2 or later."
+            self.define(f"void reportCutLoop() {{ {self.report(message)}; }}")
         needed = 8 * len(self._pointers) + 4 * len(self._symbols)
         require(needed <= device.push_constant_bytes, f"a kernel needs {needed} bytes of push constants")
         macros = {
@@ -122,6 +130,7 @@ class KernelWriter:
             "SUBGROUP_SIZE": device.subgroup_size,
             "USES_SUBGROUPS": uses_subgroups and device.subgroup_size > 1,
             "PRESERVE_SPECIAL_VALUES": "shaderSignedZeroInfNanPreserveFloat32" in device.features,
+            "CUTS_LOOPS_SHORT": device.cuts_loops_short,
             **constants,
         }
         pointers = [f"Memory {field};" for field in self._pointers.values()]
