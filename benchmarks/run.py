@@ -5,6 +5,7 @@ python benchmarks/run.py --models wide --batches 1 3
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -51,6 +52,7 @@ def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) ->
         if options.tune:
             vkdelegate.tune(vkdelegate.load(path).module(options.device), inputs)
         run = calls = None  # so that the load builds its pipelines again, from the disk cache
+        gc.collect()
         start = time.perf_counter()
         run = vkdelegate.load(path).module(options.device)
         row = {"model": name, "batch": batch, "precision": precision, "load_seconds": time.perf_counter() - start}

@@ -1,11 +1,11 @@
-// Attention for one query at a time, as in decoding: bound by reading the cache, of which masked keys cost no memory access.
+// Attention for one query at a time, as in decoding: bound by reading the cache, whose masked keys are not read.
 //
 // FEATURE_THREADS neighbouring threads share a key, eight features each. A workgroup takes UNROLL keys for each such
 // run of threads in a step, and SPLITS workgroups take turns at the steps. The last of them to finish joins their
 // results, as in split_k.slang.
 //
-// Generated: stepCount(), loadQuery(row, chunk, values), loadKey and loadValue(row, key, chunk, wanted, values), which
-// give zero past the edges, bias(row, key), write(row, quad, sums), and when SPLITS > 1, partialSums() and arrivals().
+// Generated: stepCount(), loadQuery(row, chunk, values), loadKey and loadValue(row, key, chunk, values), which
+// give zero past the last feature, bias(row, key), write(row, quad, sums), and when SPLITS > 1, partialSums() and arrivals().
 
 #include "exchange.slang"
 
@@ -56,8 +56,10 @@ void absorbKeys(inout Partial partial, float query[8], int row, int firstKey, in
     if (!anyNeighbour(useful))
         return;
     [ForceUnroll] for (int turn = 0; turn < UNROLL; turn++) {
-        loadKey(row, firstKey + turn * KEY_SLOTS, thread % FEATURE_THREADS, wanted[turn], keys[turn]);
-        loadValue(row, firstKey + turn * KEY_SLOTS, thread % FEATURE_THREADS, wanted[turn], values[turn]);
+        // Reading the first key again is cheaper than a branch, and its weight is zero.
+        int key = wanted[turn] ? firstKey + turn * KEY_SLOTS : 0;
+        loadKey(row, key, thread % FEATURE_THREADS, keys[turn]);
+        loadValue(row, key, thread % FEATURE_THREADS, values[turn]);
     }
     float peak = partial.peak;
     [ForceUnroll] for (int turn = 0; turn < UNROLL; turn++) {

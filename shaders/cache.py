@@ -6,6 +6,7 @@ The cache only saves time, so an entry that cannot be read or written counts as 
 import contextlib
 import os
 import tempfile
+import threading
 from pathlib import Path
 
 import platformdirs
@@ -13,6 +14,7 @@ import xxhash
 
 MAX_BYTES = 1 << 30
 _CHECKSUM_BYTES = 16
+_has_grown = threading.Event()
 
 
 def folder() -> Path:
@@ -38,10 +40,14 @@ def put(kind: str, key: bytes, data: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=folder(), suffix=".partial", delete=False) as file:
             file.write(xxhash.xxh3_128_digest(key + data) + data)
         os.replace(file.name, _path(kind, key))
+        _has_grown.set()
 
 
 def trim() -> None:
     """Delete the oldest entries beyond MAX_BYTES. Other files in the folder are left alone."""
+    if not _has_grown.is_set():
+        return
+    _has_grown.clear()
     with contextlib.suppress(OSError), os.scandir(folder()) as listing:
         entries = [entry for entry in listing if entry.name.endswith((".spirv", ".pipeline", ".tile", ".partial"))]
         total = 0

@@ -12,6 +12,12 @@ Words<COUNT> zeroWords<let COUNT : int>() {
     return words;
 }
 
+Words<COUNT> keptIf<let COUNT : int>(bool wanted, Words<COUNT> words) {
+    [ForceUnroll] for (int i = 0; i < COUNT; i++)
+        words.at[i] = select(wanted, words.at[i], 0u);
+    return words;
+}
+
 uint4 asQuad(Words<4> words) { return uint4(words.at[0], words.at[1], words.at[2], words.at[3]); }
 
 // The element at `position`, in the low bits. Higher bits are left for the decoder to ignore.

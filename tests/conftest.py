@@ -5,6 +5,7 @@ Set VK_DRIVER_FILES to test another driver.
 
 import ctypes
 import dataclasses
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -12,16 +13,21 @@ from pathlib import Path
 import pytest
 
 TOOLS = Path(__file__).parent.parent / ".vulkan"
-VALIDATES = (TOOLS / "lib/libVkLayer_khronos_validation.so").exists()
+LAYER = TOOLS / "lib/libVkLayer_khronos_validation.so"
+VALIDATES = LAYER.exists()
 VALIDATION_LOG = Path(tempfile.mkdtemp(prefix="vkdelegate-tests-")) / "validation.log"
 
 if VALIDATES:
     # The layer needs a newer C++ library than the system's, so it has to load before torch brings that one in.
-    ctypes.CDLL(str(TOOLS / "lib/libVkLayer_khronos_validation.so"))
+    ctypes.CDLL(str(LAYER))
+    # Its manifest names the library without a folder, and the system's loader would not find it.
+    manifest = (TOOLS / "share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json").read_text()
+    VALIDATION_LOG.with_name("layer.json").write_text(manifest.replace(f'"{LAYER.name}"', json.dumps(str(LAYER))))
     os.environ.setdefault("VK_DRIVER_FILES", str(next(TOOLS.glob("share/vulkan/icd.d/lvp_icd*.json"))))
     os.environ |= {
-        "VK_LAYER_PATH": str(TOOLS / "share/vulkan/explicit_layer.d"),
+        "VK_LAYER_PATH": str(VALIDATION_LOG.parent),
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_KHRONOS_VALIDATION_DEBUG_ACTION": "VK_DBG_LAYER_ACTION_LOG_MSG",
         "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
         "VK_KHRONOS_VALIDATION_REPORT_FLAGS": "error,warn",
         "VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT": "false",
@@ -64,8 +70,15 @@ def validation_log():
 def seeded_and_valid(validation_log):
     import torch
 
+    from vkdelegate.runtime.device.adapter import instance
+
     torch.manual_seed(0)
-    yield
+    # A child process would start the log afresh, and could not load the layer.
+    with pytest.MonkeyPatch.context() as patch:
+        if VALIDATES:
+            instance()
+            patch.delenv("VK_INSTANCE_LAYERS")
+        yield
     assert validation_log.take() == ""
 
 

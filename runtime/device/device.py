@@ -29,8 +29,7 @@ class Device:
         self._queue_lock = threading.Lock()
         self._pipelines: weakref.WeakValueDictionary[bytes, Pipeline] = weakref.WeakValueDictionary()
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)
-        computing = [index for index, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
-        self.queue_family = min(computing, key=lambda index: families[index].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
+        self.queue_family = next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         self.timestamp_bits: int = families[self.queue_family].timestampValidBits
         self.memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
 

@@ -52,6 +52,8 @@ class ComputeGraph:
         self.origin = ("", "")
         # Values that builders derive from other values and want to make only once.
         self.shared: dict[tuple[object, ...], Value] = {}
+        # For the write of one row into state: the same tensor, as the old state with that row laid over it.
+        self.overlays: dict[Value, Value] = {}
         self.pending_norms: dict[Value, RmsNorm] = {}  # by result, for a product that can apply the norm itself
 
     @property
@@ -75,6 +77,10 @@ class ComputeGraph:
 
     def update(self, changes: dict[State, Value]) -> None:
         """Give states their new contents, after everything else has read the old ones. Call it last."""
+        # A write that nothing reads goes last, where it can be in place however many have read the old contents.
+        read = {source for value in self.values for source in value.sources}.union(self.outputs)
+        late = dict.fromkeys(part for value in changes.values() if isinstance(value, Scatter) and value not in read for part in (value.base, value))
+        self.values = [value for value in self.values if value not in late] + list(late)
         self.origin = ("state update", "")
         finals = {
             state: value if isinstance(value, Scatter) else self.map(value.shape, value.unchecked, must_store=True)

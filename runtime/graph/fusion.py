@@ -83,12 +83,18 @@ class Fusion:
         self.epilogues: dict[Value, Epilogue] = {}
         self.uses: dict[Value, _Uses] = defaultdict(_Uses)
         self.reader_count: dict[Value, int] = defaultdict(int)  # kernels that read a stored value
+        self._last_reader: dict[Value, Value] = {}
         self._results = {*graph.outputs, *graph.updates.values()}
         self._costs: dict[Value, _Cost] = {}
         self._expanded: dict[tuple[Value, Shape], Expr] = {}
         self._choose_stored()
         self._enforce_budgets()
         self._choose_orders_and_epilogues()
+        # A producer runs where its epilogue stands, which may be after another reader of its sources.
+        position = {value: number for number, value in enumerate(graph.values)}
+        for value, epilogue in self.epilogues.items():
+            for source in self._costs[epilogue.producer].pointers:
+                self._last_reader[source] = max(self._last_reader[source], value, key=position.__getitem__)
         bases = [value.base for value in self.stored if isinstance(value, Scatter)]
         self.overwritten = {*bases, *map(self.taken_over, bases)}
 
@@ -117,8 +123,8 @@ class Fusion:
                 continue
             uses = self.uses[value]
             if isinstance(value, Map) and not value.must_store and value not in self._results:
-                read_once = len(uses.readers) == 1 and uses.repeats <= 1 and not uses.is_operand
-                if read_once or value in cheap or only_moves(value.body):
+                read_once = len(uses.readers) <= 1 and uses.repeats <= 1 and not uses.is_operand
+                if read_once or value in cheap or only_moves(value.body) or value.repeated:
                     self._pass_uses(value, uses)
                     continue
             self.stored.add(value)
@@ -126,6 +132,9 @@ class Fusion:
 
     def _pass_uses(self, value: Value, uses: _Uses) -> None:
         for source in value.sources:
+            if isinstance(value, Map) and source is value.repeated:
+                self.uses[source].merge(_Uses(), 0)
+                continue
             scale = 1.0
             if isinstance(value, Map):
                 # A concatenation is larger than each part, and still reads it once.
@@ -231,6 +240,7 @@ class Fusion:
             depth[value] = 1 + max((depth[source] for source in sources), default=0)
             for source in sources:
                 self.reader_count[source] += 1
+                self._last_reader[source] = value
         for value in stored:
             if isinstance(value, Map) and value not in self.graph.updates.values():
                 reads = _reads(self.compute(value, coordinates(value.shape)))
@@ -282,7 +292,7 @@ class Fusion:
             (final,) = self.graph.updates[source].sources or (None,)
             if not isinstance(final, Scatter) or final.base is not copy:
                 return None
-        return source if self.reader_count[source] == 1 else None
+        return source if self._last_reader[source] is copy else None
 
     def kernels(self) -> Iterator[tuple[Value, Value]]:
         """For each kernel, last first: the value that it stores, and the value whose form it has."""

@@ -85,6 +85,8 @@ class Map(Value):
 
     body: Expr
     must_store: bool = False
+    # A source that is computed again here, rather than stored, on top of its other use.
+    repeated: Value | None = None
 
     @cached_property
     def sources(self) -> Sequence[Value]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph.expr import below, constant, guard, slot
-from vkdelegate.runtime.graph.index import ceil_divide, coordinate, product, unflatten
+from vkdelegate.runtime.graph.index import ceil_divide, coordinate, maximum, product, unflatten
 from vkdelegate.runtime.graph.values import Attention, Contraction
 from vkdelegate.runtime.kernels.attention import AttentionProblem
 from vkdelegate.runtime.kernels.contractions import define_split_memory, define_write, read_operand
@@ -40,12 +40,12 @@ def vector_candidates(problem: Problem, device: Capabilities) -> list[VectorTile
 
 
 def estimate_vector(problem: Problem, tile: VectorTile, device: Capabilities) -> float:
-    """A penalty, not a time: each thread should have a few loads in flight, and each compute unit enough threads."""
+    """Microseconds, roughly. A thread keeps few loads in flight, so short threads win until a device is crowded."""
     turns = math.ceil(problem.depth / _WIDTH / tile.depth_threads)
     per_unit = problem.batch * problem.rows * problem.columns / tile.columns * tile.depth_threads / device.compute_units
-    idle = turns * tile.depth_threads * _WIDTH / problem.depth
-    crowding = max(1.0, per_unit / 1024) * (1 + 1 / tile.columns + math.log2(tile.depth_threads) / turns / 4)
-    return crowding * idle**0.5 * (1 + turns * tile.columns / 4) + 0.3 * (tile.depth_threads > device.subgroup_size) + tile.threads / 1e4
+    waiting = 0.25 * turns * (tile.columns + 1) * max(1.0, per_unit / 2048)
+    adding = 0.05 * math.log2(tile.depth_threads) * tile.columns * per_unit / 2048
+    return waiting + adding + tile.threads / 1e4
 
 
 def gemv_kernel(job: Job, problem: Problem, tile: VectorTile) -> Kernel:
@@ -99,7 +99,7 @@ def _feature_threads(problem: AttentionProblem) -> int:
 
 
 def decode_candidates(problem: AttentionProblem, device: Capabilities) -> list[DecodeTile]:
-    tiles = itertools.starmap(DecodeTile, itertools.product((128, 256, 512), (2, 4), (1, 2, 4, 8, 16, 32)))
+    tiles = itertools.starmap(DecodeTile, itertools.product((128, 256, 512), (1, 2, 4), (1, 2, 4, 8, 16, 32)))
     return [
         tile
         for tile in tiles
@@ -110,10 +110,10 @@ def decode_candidates(problem: AttentionProblem, device: Capabilities) -> list[D
 
 
 def estimate_decode(problem: AttentionProblem, tile: DecodeTile, device: Capabilities) -> float:
-    """Microseconds, with the cache half full."""
-    steps = math.ceil(problem.keys / 2 / tile.keys_per_step(problem))
-    crowding = max(1.0, problem.heads * problem.queries * tile.splits * tile.threads / device.compute_units / 512)
-    return crowding * (1 + steps * (0.6 + 0.1 * tile.unroll)) + 1.7 * (tile.splits > 1) + tile.threads / 1000
+    """Microseconds, roughly."""
+    steps = math.ceil(problem.keys / tile.keys_per_step(problem))
+    crowding = max(1.0, problem.heads * problem.queries * tile.splits * tile.threads / device.compute_units / 1024)
+    return crowding * (1 + steps * (1 + 0.5 * tile.unroll)) + 2 * (tile.splits > 1) + tile.threads / 1000
 
 
 def decode_kernel(job: Job, problem: AttentionProblem, tile: DecodeTile) -> Kernel:
@@ -128,8 +128,8 @@ def decode_kernel(job: Job, problem: AttentionProblem, tile: DecodeTile) -> Kern
     with writer.function("void loadQuery(int row, int chunk, out float values[8])", _WIDTH) as function:
         function.each(f"values[lane] = {function.value(read_operand(job, attention.query, (*head, query, feature), may_be_half=False))};")
     for name, operand in (("Key", attention.key), ("Value", attention.value)):
-        with writer.function(f"void load{name}(int row, int key, int chunk, bool wanted, out float values[8])", _WIDTH) as function:
-            function.each(f"values[lane] = {function.value(read_operand(job, operand, (*head, key, feature)), slot('wanted', 'bool'))};")
+        with writer.function(f"void load{name}(int row, int key, int chunk, out float values[8])", _WIDTH) as function:
+            function.each(f"values[lane] = {function.value(read_operand(job, operand, (*head, coordinate('key', maximum(keys, 1)), feature)))};")
     with writer.function("float bias(int row, int key)") as function:
         bias = job.read(attention.bias, (*head, query, key)) if attention.bias else constant(0, "float32")
         function.after(f"return {function.value(guard(below(key, keys), bias, -math.inf))};")

@@ -55,6 +55,7 @@ _BOOL_OPERATORS = _OPERATORS | {
     "bitNot": "!{}",
 }
 _WIDEST_ACCESS_BYTES = 64
+BRANCHY = False
 
 
 def slang_type(dtype: str) -> str:
@@ -237,10 +238,15 @@ class Function:
                 return chunk, position, count
         return offset, 0, 1
 
-    def _words(self, storage: Storage, chunk: Size, words: int, mask: Expr) -> Text:
-        at, wanted = self.index(chunk, mask), self._condition(mask)
-        code = f"loadWords<{words}>({self._bindings.pointer(storage)}, {at})"
-        return self._let(f"Words<{words}>", code if mask is TRUE else f"{wanted} ? {code} : zeroWords<{words}>()", at, wanted)
+    def _words(self, storage: Storage, chunk: Size, words: int, mask: Expr, *, is_prefetch: bool = False) -> Text:
+        at, wanted, load = self.index(chunk, mask), self._condition(mask), f"loadWords<{words}>({self._bindings.pointer(storage)}"
+        if mask is TRUE:
+            code = f"{load}, {at})"
+        elif is_prefetch or BRANCHY:  # masking the result would wait for it
+            code = f"{wanted} ? {load}, {at}) : zeroWords<{words}>()"
+        else:  # with no branch, neighbouring loads can be in flight together
+            code = f"keptIf({wanted}, {load}, select({wanted}, {at}, 0)))"
+        return self._let(f"Words<{words}>", code, at, wanted)
 
     def _load(self, storage: Storage, offset: Size, mask: Expr) -> Text:
         size = item_bytes(storage.dtype)
@@ -276,7 +282,7 @@ class Function:
         if inner.kind == "load" and inner.detail.dtype == dtype:
             chunk, position, count = self._span(inner.indices[0], dtype, mask)
             if position == self.lane and count == self._width:  # the bytes need no unpacking
-                return f"asQuad({self._words(inner.detail, chunk, 4, mask)})"
+                return f"asQuad({self._words(inner.detail, chunk, 4, mask, is_prefetch=True)})"
         return f"asQuad({self._pack(self.value(node), dtype, self._width)})"
 
     def store(self, storage: Storage, offset: Size, node: Expr, mask: Expr) -> None:

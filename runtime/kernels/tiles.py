@@ -8,6 +8,13 @@ from dataclasses import dataclass
 from vkdelegate.runtime.device.capabilities import Capabilities
 
 CHUNK_BYTES = 16
+# Sides that are no power of two let a large product fill its last wave of workgroups.
+_SIDES = (16, 32, 64, 96, 128, 192, 256)
+# The sums of one subgroup on cooperative matrices, and of one thread otherwise.
+_BLOCKS = {
+    True: ((16, 16), (16, 32), (32, 16), (32, 32), (32, 48), (48, 32), (48, 48), (32, 64), (64, 32), (64, 48), (64, 64)),
+    False: ((2, 4), (4, 4), (8, 4), (4, 8), (6, 8), (8, 8), (6, 12), (8, 12)),
+}
 
 
 @dataclass(frozen=True)
@@ -57,13 +64,10 @@ def chunk_elements(cooperative: bool) -> int:
 @functools.cache
 def device_tiles(device: Capabilities, cooperative: bool) -> list[Tile]:
     """Every tile that fits the device, without splits."""
-    if cooperative and device.matrix_shape:
-        blocks, chunks_per_turn = [(16, 16), (16, 32), (32, 16), (32, 32), (32, 64), (64, 32), (64, 64)], device.matrix_shape[2] // 8
-    else:
-        blocks, chunks_per_turn = [(2, 4), (4, 4), (8, 4), (4, 8), (8, 8)], 1
-    sides = (16, 32, 64, 128, 256)
+    blocks, sides = _BLOCKS[cooperative], _SIDES
     if device.kind == "software":  # it takes seconds to compile a large tile, and gains nothing from one
         blocks, sides = blocks[: 1 if cooperative else 2], sides[:2]
+    chunks_per_turn = device.matrix_shape[2] // 8 if cooperative and device.matrix_shape else 1
     tiles = []
     for rows, columns, chunks, (block_rows, block_columns), slices, (prefetch, buffers) in itertools.product(
         sides, sides, (2, 4, 8, 16, 32), blocks, (1, 2, 4, 8, 16), ((1, 1), (2, 1), (1, 2), (2, 2))
@@ -74,6 +78,7 @@ def device_tiles(device: Capabilities, cooperative: bool) -> list[Tile]:
         threads = tile.threads(device, cooperative)
         if (
             max(device.subgroup_size, 16 if device.kind == "software" else 64) <= threads
+            and threads.bit_count() == 1
             and threads <= min(512, device.max_threads)
             and (rows + columns) * chunks * prefetch <= 16 * threads
             and chunks // slices <= (2 if device.kind == "software" else 8)
@@ -111,8 +116,8 @@ class Costs:
 
 
 COSTS = {
-    True: Costs(0.237, 0.43, 2.17, 0.202, 0.133, 0.0239, 0.17, 0.144, 0.0983, 0.013, 0.18, 0.999, 0.0211, 3.11, 334.0, 48.2, 1.24, 0.67, 0.848),
-    False: Costs(4.09, 0.505, 12.9, 0.367, 0.195, 0.00447, 0.415, 0.0109, 0.00178, 0.0354, 0.278, 1.43, 0.0475, 3.75, 273.0, 64.0, 1.3, 1.88, 1.77),
+    True: Costs(0.177, 0.35, 0.789, 0.182, 0.11, 0.02, 0.148, 0.105, 0.0701, 0.0181, 0.104, 0.879, 0.017, 3.3, 334.0, 42.8, 1.29, 0.695, 0.664),
+    False: Costs(4.32, 0.266, 12.6, 0.424, 0.225, 0.00102, 0.5, 0.000603, 0.00046, 0.0555, 0.278, 1.52, 0.0498, 3.92, 250.0, 78.7, 1.2, 1.82, 1.93),
 }
 _REGISTERS_PER_UNIT, _MAX_REGISTERS, _THREADS_PER_UNIT = 65536, 255, 2048
 
@@ -168,7 +173,7 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tile]:
         count = problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns)
         for splits in (1, 2, 3, 4, 6, 8, 12, 16):
             steps = math.ceil(problem.depth / depth / splits)
-            if splits > 1 and not (can_split(device) and count * splits <= 3 * device.compute_units and (splits - 1) * steps * depth < problem.depth):
+            if splits > 1 and not (can_split(device) and count * splits <= 6 * device.compute_units and (splits - 1) * steps * depth < problem.depth):
                 continue
             if steps >= max(tile.prefetch, tile.buffers):
                 found.append(Tile(**{**vars(tile), "splits": splits}))

@@ -36,7 +36,8 @@ def _per_head(graph: ComputeGraph, value: Value, batch: Shape) -> Value:
 def attention(graph: ComputeGraph, args: Args) -> Value:
     require(args.dropout_p == 0, "dropout is random")
     batch = args.result.shape[:-2] or (1,)
-    query, key, value = (_per_head(graph, operand, batch) for operand in (args.query, args.key, args.value))
+    # With the new row laid over the cache, a decoder's attention need not wait for that row to be written.
+    query, key, value = (_per_head(graph, graph.overlays.get(operand, operand), batch) for operand in (args.query, args.key, args.value))
     features, value_features = static(query.shape[3], "the head size"), static(value.shape[3], "the head size")
     scale = float(args.get("scale", 1 / math.sqrt(max(1, features))))
     bias = _bias(graph, args, (*batch, query.shape[2], key.shape[2]))

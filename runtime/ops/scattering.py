@@ -11,7 +11,7 @@ from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import FLOATS, math_dtype
 from vkdelegate.runtime.graph.expr import TRUE, Expr, below, call, constant, number, where
 from vkdelegate.runtime.graph.index import Shape, Size, flatten, limits, product, typical, unflatten
-from vkdelegate.runtime.graph.values import Value
+from vkdelegate.runtime.graph.values import State, Value
 from vkdelegate.runtime.ops.common import as_type, at_least_1d, axis_of, fold, identity, replaced
 from vkdelegate.runtime.ops.gathering import Indexing, checked
 from vkdelegate.runtime.ops.sorting import at, stable_order
@@ -102,7 +102,19 @@ def _put(graph: ComputeGraph, indexing: Indexing, values: Value, combine: str | 
         others = (*unflatten(outer, kept[:first]), *unflatten(inner, kept[first:]))
         return indexing.index(others, unflatten(at(place, product(indexed)), indexed))
 
-    return _write(graph, base, graph.shared[key], updates, target, combine)
+    places = graph.shared[key]
+    result = _write(graph, base, places, updates, target, combine)
+    if isinstance(base, State) and places.numel == 1 and not combine:
+
+        def overlaid(index: Shape) -> Expr:
+            others = [index[axis] for axis in indexing.kept_axes]
+            is_new = number(flatten([index[axis] for axis in indexing.tensors], indexed)).equals(places[0,])
+            row = updates[flatten(others[:first], kept[:first]), 0, flatten(others[first:], kept[first:])].to(base.dtype)
+            return where(is_new, row, base[index])
+
+        graph.overlays[result] = overlay = graph.map(base.shape, overlaid)
+        overlay.repeated = updates
+    return result
 
 
 @register_aten("index_put _unsafe_index_put")
