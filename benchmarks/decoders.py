@@ -20,7 +20,14 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import generate
 
 PREFILL, DECODE, CACHE = 512, 128, 1024
-FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size")
+FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
 ARCHITECTURES = {"smollm2_135m": (576, 1536, 30, 9, 3, 49152), "llama_3.2_1b": (2048, 8192, 16, 32, 8, 128256)}
 
 
@@ -32,9 +39,15 @@ def random_llama(name: str) -> torch.nn.Module:
 def time_decoder(name: str, options: argparse.Namespace) -> bool:
     model = random_llama(name)
     tokens, positions = torch.randint(0, model.config.vocab_size, (1, PREFILL + DECODE)), torch.arange(PREFILL + DECODE)
-    expected, exported, is_right = model(tokens, use_cache=False, logits_to_keep=1).logits[0, -1], generate.export(model, CACHE), True
+    expected, exported, is_right = (
+        model(tokens, use_cache=False, logits_to_keep=1).logits[0, -1],
+        generate.export(model, CACHE),
+        True,
+    )
     for weights in options.weights:
-        run = vkdelegate.lower(exported, precision="fp16", quantize=None if weights == "fp16" else weights, strict=True).module()
+        run = vkdelegate.lower(
+            exported, precision="fp16", quantize=None if weights == "fp16" else weights, strict=True
+        ).module()
         prompt = (tokens[:, :PREFILL], positions[:PREFILL])
         steps = [(tokens[:, at : at + 1], positions[at : at + 1]) for at in range(PREFILL, PREFILL + DECODE)]
         prefill = milliseconds(lambda: run(*prompt))  # noqa: B023
@@ -81,7 +94,9 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     with torch.no_grad():
-        results = [time_decoder(name, options) if name in ARCHITECTURES else time_dynamic_bert() for name in options.models]
+        results = [
+            time_decoder(name, options) if name in ARCHITECTURES else time_dynamic_bert() for name in options.models
+        ]
     if not all(results):
         sys.exit("A result was wrong.")
 

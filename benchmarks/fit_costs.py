@@ -16,7 +16,10 @@ from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.kernels import attention, tiles
 from vkdelegate.runtime.tuning import Trial, trials
 
-MODELS = {tiles.Tile: (tiles.estimate, tiles.COSTS), attention.AttentionTile: (attention.estimate_attention, attention.ATTENTION_COSTS)}
+MODELS = {
+    tiles.Tile: (tiles.estimate, tiles.COSTS),
+    attention.AttentionTile: (attention.estimate_attention, attention.ATTENTION_COSTS),
+}
 
 
 def spread(ranked: list, count: int) -> list:
@@ -25,10 +28,15 @@ def spread(ranked: list, count: int) -> list:
     return list(dict.fromkeys(ranked[min(len(ranked) - 1, int(random.expovariate(1 / scale)))] for _ in range(count)))
 
 
-def fit(measured: Sequence[Trial], estimate: Callable[..., float], start: object, device: Capabilities) -> tuple[object, float]:
+def fit(
+    measured: Sequence[Trial], estimate: Callable[..., float], start: object, device: Capabilities
+) -> tuple[object, float]:
     """The costs, and how much slower the tile that they pick is than the best one measured, on average."""
     problems = {problem: number for number, problem in enumerate(dict.fromkeys(trial.problem for trial in measured))}
-    group, actual = np.array([problems[trial.problem] for trial in measured]), np.log([trial.seconds * 1e6 for trial in measured])
+    group, actual = (
+        np.array([problems[trial.problem] for trial in measured]),
+        np.log([trial.seconds * 1e6 for trial in measured]),
+    )
     best = np.array([actual[group == number].min() for number in problems.values()])
     weights, initial = np.exp(-0.7 * (actual - best[group]).clip(0, 1)), np.log(dataclasses.astuple(start))
 
@@ -42,7 +50,9 @@ def fit(measured: Sequence[Trial], estimate: Callable[..., float], start: object
         common = np.bincount(group, errors * weights) / np.bincount(group, weights)
         return np.concatenate([(errors - 0.8 * common[group]) * weights, 0.03 * (logs - initial)])
 
-    logs = least_squares(residuals, initial, loss="soft_l1", f_scale=0.1, max_nfev=25, bounds=(initial - 4, initial + 3)).x
+    logs = least_squares(
+        residuals, initial, loss="soft_l1", f_scale=0.1, max_nfev=25, bounds=(initial - 4, initial + 3)
+    ).x
     predicted = predict(logs)
     picked = np.array([actual[group == number][predicted[group == number].argmin()] for number in problems.values()])
     return type(start)(*(float(f"{value:.3g}") for value in np.exp(logs))), np.exp(picked - best).mean() - 1
@@ -61,7 +71,9 @@ def main() -> None:
                 measured += trials(*call, lambda ranked: spread(ranked, options.tries))
     for kind, (estimate, costs) in MODELS.items():
         for cooperative, start in costs.items():
-            if own := [trial for trial in measured if type(trial.tile) is kind and trial.problem.cooperative == cooperative]:
+            if own := [
+                trial for trial in measured if type(trial.tile) is kind and trial.problem.cooperative == cooperative
+            ]:
                 fitted, regret = fit(own, estimate, start, run.session.driver.capabilities)
                 print(f"{cooperative}: {fitted},  # {len(own)} trials; its picks are {regret:.1%} slower than the best")
 

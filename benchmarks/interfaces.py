@@ -1,4 +1,4 @@
-"""Times one model through each way in: the module, NumPy, torch.compile, and both kinds of .pte if ExecuTorch is installed."""
+"""Times one model through each way in: the module, NumPy, torch.compile, and both kinds of .pte (with ExecuTorch)."""
 
 import argparse
 import importlib.util
@@ -42,7 +42,9 @@ def main() -> None:
         calls = {
             "module": partial(vkdelegate.load(folder / "model.vkd").module(), *inputs),
             "NumPy": partial(vkdelegate.runtime.load(folder / "model.vkd"), *(tensor.numpy() for tensor in inputs)),
-            "torch.compile": partial(torch.compile(model, backend="vkdelegate", options={"precision": options.precision}), *inputs),
+            "torch.compile": partial(
+                torch.compile(model, backend="vkdelegate", options={"precision": options.precision}), *inputs
+            ),
             **{path.name: partial(vkdelegate.load(path).module(), *inputs) for path in sorted(folder.glob("*.pte"))},
         }
         for name, call in calls.items():
@@ -52,7 +54,10 @@ def main() -> None:
         rounds = [{name: milliseconds(call, options.seconds) for name, call in calls.items()} for _ in range(5)]
     times = {name: statistics.median(each[name] for each in rounds) for name in calls}
     for name, time in times.items():
-        print(f"{name:16} {time:9.3f} ms  {(time - min(times.values())) * 1e3:+9.0f} µs  {time / min(times.values()) - 1:+6.1%}")
+        print(
+            f"{name:16} {time:9.3f} ms  {(time - min(times.values())) * 1e3:+9.0f} "
+            f"µs  {time / min(times.values()) - 1:+6.1%}"
+        )
 
 
 if __name__ == "__main__":

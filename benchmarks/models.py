@@ -1,5 +1,6 @@
 """The benchmark's models, with random weights that keep activations in a normal range. Nothing is downloaded."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -66,7 +67,7 @@ def odd_channels() -> nn.Module:
     widths = (3, 27, 51, 99, 195)
     layers = [
         layer
-        for inputs, outputs in zip(widths, widths[1:], strict=False)
+        for inputs, outputs in itertools.pairwise(widths)
         for layer in (nn.Conv2d(inputs, outputs, 3, 2, 1), nn.ReLU(), nn.Conv2d(outputs, outputs, 3, 1, 1), nn.ReLU())
     ]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 37))
@@ -102,7 +103,9 @@ MAIN = {
 }
 WIDE = {
     "convnext_tiny": Case(
-        lambda: FirstOutput(hf.ConvNextForImageClassification(hf.ConvNextConfig(num_labels=1000, layer_scale_init_value=0.3))),
+        lambda: FirstOutput(
+            hf.ConvNextForImageClassification(hf.ConvNextConfig(num_labels=1000, layer_scale_init_value=0.3))
+        ),
         images(224),
     ),
     "whisper_tiny_encoder": Case(whisper_encoder, lambda batch: (torch.randn(batch, 80, 3000),)),

@@ -37,7 +37,10 @@ FAMILIES = {
     "group norm": (lambda x: F.group_norm(x, 8), lambda n: (image(n),)),
     "max pool": (lambda x: F.max_pool2d(x, 3, 2, 1), lambda n: (image(n),)),
     "bilinear upsampling": (lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), lambda n: (image(n // 2),)),
-    "grid sampling": (lambda x, grid: F.grid_sample(x, grid, align_corners=False), lambda n: (image(n), torch.rand(1, n // 8, n // 8, 2) * 2 - 1)),
+    "grid sampling": (
+        lambda x, grid: F.grid_sample(x, grid, align_corners=False),
+        lambda n: (image(n), torch.rand(1, n // 8, n // 8, 2) * 2 - 1),
+    ),
     "embedding": (F.embedding, lambda n: (picks(n, n), R(n, n))),
     "gather": (lambda x, at: x.gather(1, at), lambda n: (R(n, n), picks(n, n, n))),
     "index_add": (lambda x, at, rows: x.index_add(0, at, rows), lambda n: (R(n, n), picks(n, n), R(n, n))),
@@ -83,7 +86,12 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", default=list(FAMILIES), choices=FAMILIES)
     options = parser.parse_args()
     recording.DIRECT_OUTPUT_BYTES = 0  # or the small cases would time the bus
-    print("| Family (fp32) | " + " | ".join(f"n = {side}" for side in options.sides) + " |\n|---|" + "---|" * len(options.sides))
+    print(
+        "| Family (fp32) | "
+        + " | ".join(f"n = {side}" for side in options.sides)
+        + " |\n|---|"
+        + "---|" * len(options.sides)
+    )
     for name in options.families:
         print(f"| {name} | " + " | ".join(measure(name, side) for side in options.sides) + " |", flush=True)
 

@@ -54,11 +54,16 @@ def ncnn_call(model: nn.Module, inputs: tuple[torch.Tensor, ...], precision: str
             module._create_attention_masks = lambda **_: (None, None)
     with contextlib.chdir(folder):
         torch.jit.trace(model, inputs).save("peer.pt")
-        shapes = ",".join(f"{list(tensor.shape)}{'f32' if tensor.is_floating_point() else 'i64'}".replace(" ", "") for tensor in inputs)
+        shapes = ",".join(
+            f"{list(tensor.shape)}{'f32' if tensor.is_floating_point() else 'i64'}".replace(" ", "")
+            for tensor in inputs
+        )
         subprocess.run([pnnx.EXEC_PATH, "peer.pt", f"inputshape={shapes}", "fp16=0"], check=True, capture_output=True)
         network = ncnn.Net()
         network.opt.use_vulkan_compute = True
-        network.opt.use_fp16_packed = network.opt.use_fp16_storage = network.opt.use_fp16_arithmetic = precision == "fp16"
+        network.opt.use_fp16_packed = network.opt.use_fp16_storage = network.opt.use_fp16_arithmetic = (
+            precision == "fp16"
+        )
         if network.load_param("peer.ncnn.param") or network.load_model("peer.ncnn.bin"):
             raise RuntimeError("ncnn cannot load the converted model")
     arrays = [(tensor if tensor.is_floating_point() else tensor.int())[0].numpy() for tensor in inputs]

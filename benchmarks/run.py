@@ -25,7 +25,17 @@ from timing import TOLERANCE, milliseconds, relative_error
 import vkdelegate
 from vkdelegate.runtime.device.device import open_device
 
-COLUMNS = ("vkdelegate", "cuda_graph", "cuda_eager", "ncnn", "cpu_eager", "error", "dispatches", "barriers", "load_seconds")
+COLUMNS = (
+    "vkdelegate",
+    "cuda_graph",
+    "cuda_eager",
+    "ncnn",
+    "cpu_eager",
+    "error",
+    "dispatches",
+    "barriers",
+    "load_seconds",
+)
 
 
 def lower(folder: Path, name: str, batch: int, options: argparse.Namespace) -> None:
@@ -97,11 +107,15 @@ def main() -> None:
     parser.add_argument("--kernels", type=int, default=12, help="rows of each profile")
     parser.add_argument("--json", type=Path, help="also write the table here")
     options = parser.parse_args()
-    names = [name for chosen in options.models for name in {"main": models.MAIN, "wide": models.WIDE}.get(chosen, [chosen])]
+    names = [
+        name for chosen in options.models for name in {"main": models.MAIN, "wide": models.WIDE}.get(chosen, [chosen])
+    ]
     cases = [(name, batch) for name in names for batch in options.batches]
 
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        with ProcessPoolExecutor(max(1, min(len(cases), (os.cpu_count() or 2) // 2)), multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(
+            max(1, min(len(cases), (os.cpu_count() or 2) // 2)), multiprocessing.get_context("spawn")
+        ) as pool:
             for lowering in [pool.submit(lower, Path(scratch), *case, options) for case in cases]:
                 lowering.result()
         device = open_device(options.device).capabilities

@@ -1,4 +1,4 @@
-"""Host costs: how lowering and loading grow with the graph, how tight the arena is, and the memory that a load takes."""
+"""Host costs: how lowering and loading grow with the graph, how tight the arena is, and what a load takes."""
 
 import argparse
 import multiprocessing
@@ -39,7 +39,10 @@ def growth() -> None:
         program = vkdelegate.lower(exported)
         lowered = time.perf_counter()
         program.module()
-        print(f"{nodes} nodes in {program.report.partitions} partitions: lowering {lowered - start:.1f} s, loading {time.perf_counter() - lowered:.1f} s")
+        print(
+            f"{nodes} nodes in {program.report.partitions} partitions: "
+            f"lowering {lowered - start:.1f} s, loading {time.perf_counter() - lowered:.1f} s"
+        )
 
 
 def arena() -> None:
@@ -49,10 +52,17 @@ def arena() -> None:
         run(*inputs)
         plan, live = run.session.executables[0][1].last.plan, Counter()
         for storage in plan.regions["arena"].places:
-            used = [number for number, level in enumerate(plan.levels) if any(storage in each.kernel.pointers for each in level)]
+            used = [
+                number
+                for number, level in enumerate(plan.levels)
+                if any(storage in each.kernel.pointers for each in level)
+            ]
             live.update(dict.fromkeys(range(used[0], used[-1] + 1), padded(plan.size(storage.bytes))))
         size = sum(plan.regions["arena"].blocks)
-        print(f"{name}: arena {size / 1e6:.2f} MB, {size / max(live.values()) - 1:+.1%} over the largest live set", flush=True)
+        print(
+            f"{name}: arena {size / 1e6:.2f} MB, {size / max(live.values()) - 1:+.1%} over the largest live set",
+            flush=True,
+        )
 
 
 def watch_load(path: Path) -> None:
@@ -71,7 +81,10 @@ def watch_load(path: Path) -> None:
     loaded.set()
     # A software device's memory is the process's own.
     on_device = run.stats.device_bytes * (run.session.driver.capabilities.kind == "software")
-    print(f"A file of {path.stat().st_size / 1e6:,.0f} MB loads in {(max(samples) - samples[0] - on_device) / 1e6:,.0f} MB beyond the device's copy and the mapping")
+    print(
+        f"A file of {path.stat().st_size / 1e6:,.0f} MB loads in "
+        f"{(max(samples) - samples[0] - on_device) / 1e6:,.0f} MB beyond the device's copy and the mapping"
+    )
 
 
 def load_memory() -> None:

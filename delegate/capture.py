@@ -25,11 +25,17 @@ def _with_aliases_as_buffers(exported: ExportedProgram) -> ExportedProgram:
     """Export lifts a tensor that is both a buffer and a plain attribute as a constant, which may not be mutated."""
     tensors = {**exported.state_dict, **exported.constants}
     specs = exported.graph_signature.input_specs
-    buffers = {_identity(tensors[spec.target]): spec.arg.name for spec in specs if spec.kind is InputKind.BUFFER and spec.target}
+    buffers = {
+        _identity(tensors[spec.target]): spec.arg.name
+        for spec in specs
+        if spec.kind is InputKind.BUFFER and spec.target
+    }
     aliases = {
         spec.target: (spec.arg.name, buffers[key])
         for spec in specs
-        if spec.kind is InputKind.CONSTANT_TENSOR and spec.target and (key := _identity(tensors[spec.target])) in buffers
+        if spec.kind is InputKind.CONSTANT_TENSOR
+        and spec.target
+        and (key := _identity(tensors[spec.target])) in buffers
     }
     if not aliases:
         return exported
@@ -40,7 +46,9 @@ def _with_aliases_as_buffers(exported: ExportedProgram) -> ExportedProgram:
     for alias, buffer in aliases.values():
         placeholders[alias].replace_all_uses_with(placeholders[buffer])
     # Tracing would still see the unused constants share the buffers' memory.
-    return with_graph(exported, graph, exported.constants | {target: torch.empty_like(tensors[target]) for target in aliases})
+    return with_graph(
+        exported, graph, exported.constants | {target: torch.empty_like(tensors[target]) for target in aliases}
+    )
 
 
 def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> Model:
@@ -74,7 +82,9 @@ def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> 
         if spec.kind is OutputKind.USER_OUTPUT:
             results.append(value)
         elif spec.kind.name.endswith("_MUTATION"):
-            model.mutated.append(user_inputs[str(spec.target)] if spec.kind is OutputKind.USER_INPUT_MUTATION else by_target[spec.target])
+            model.mutated.append(
+                user_inputs[str(spec.target)] if spec.kind is OutputKind.USER_INPUT_MUTATION else by_target[spec.target]
+            )
             updates.append(value)
         else:
             raise Error(f"The program has an output of kind {spec.kind.name}. Only inference programs can be lowered.")

@@ -26,13 +26,24 @@ _EXISTING, _NEW = click.Path(exists=True, dir_okay=False, path_type=Path), click
 _model = click.argument("model", type=_EXISTING)
 _inputs = click.argument("inputs", nargs=-1, type=_EXISTING)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-_device = click.option("--device", type=lambda text: int(text) if text.isdecimal() else text, metavar="INDEX|NAME", help="The default is the best GPU.")
+_device = click.option(
+    "--device",
+    type=lambda text: int(text) if text.isdecimal() else text,
+    metavar="INDEX|NAME",
+    help="The default is the best GPU.",
+)
 
 
 def _lowering(command: Command) -> Command:
     for option in (
         click.option("--strict", is_flag=True, help="Fail if any node would run in PyTorch."),
-        click.option("--block", "blocklist", multiple=True, metavar="OPERATOR|MODULE", help="Keep this on the CPU. It may repeat."),
+        click.option(
+            "--block",
+            "blocklist",
+            multiple=True,
+            metavar="OPERATOR|MODULE",
+            help="Keep this on the CPU. It may repeat.",
+        ),
         click.option("--quantize", type=click.Choice(["int8", "int4"])),
         click.option("--precision", type=click.Choice(["fp32", "fp16"]), help="The default is fp32."),
     ):
@@ -49,10 +60,18 @@ def _working(message: str) -> Iterator[None]:
 
 def _show(as_json: bool, data: Any, text: object) -> None:
     def plain(value: Any) -> Any:
-        return dataclasses.asdict(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else sorted(value)
+        return (
+            dataclasses.asdict(value)
+            if dataclasses.is_dataclass(value) and not isinstance(value, type)
+            else sorted(value)
+        )
 
     # JSON has no infinity, so that and NaN become null.
-    click.echo(json.dumps(json.loads(json.dumps(data, default=plain), parse_constant=lambda _: None), indent=1) if as_json else text)
+    click.echo(
+        json.dumps(json.loads(json.dumps(data, default=plain), parse_constant=lambda _: None), indent=1)
+        if as_json
+        else text
+    )
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +102,9 @@ def _program(path: Path, options: dict[str, Any]) -> "vkdelegate.Program":
         return vkdelegate.load(path)
 
 
-def _loaded(path: Path, files: Sequence[Path], device: int | str | None, options: dict[str, Any]) -> tuple["vkdelegate.Module", "Call"]:
+def _loaded(
+    path: Path, files: Sequence[Path], device: int | str | None, options: dict[str, Any]
+) -> tuple["vkdelegate.Module", "Call"]:
     program = _program(path, options)
     from vkdelegate.inputs import from_files, given_or_made_up
 
@@ -106,7 +127,10 @@ def devices(as_json: bool) -> None:
     from vkdelegate.runtime.device.adapter import adapters, choose_adapter
 
     default = choose_adapter(None)
-    found = [{"index": each.index, "default": each is default, **dataclasses.asdict(each.capabilities)} for each in adapters()]
+    found = [
+        {"index": each.index, "default": each is default, **dataclasses.asdict(each.capabilities)}
+        for each in adapters()
+    ]
     lines = [
         f"{each['index']}: {each['name']} ({each['kind']}{', default' * each['default']}), {each['driver']}, "
         f"{'with' if each['matrix_shape'] else 'no'} cooperative matrices"
@@ -154,7 +178,9 @@ def inspect(model: Path, picture: Path | None, as_json: bool, **options: Any) ->
 @_device
 @_lowering
 @_json
-def run(model: Path, inputs: Sequence[Path], output: Path | None, device: int | str | None, as_json: bool, **options: Any) -> None:
+def run(
+    model: Path, inputs: Sequence[Path], output: Path | None, device: int | str | None, as_json: bool, **options: Any
+) -> None:
     """Run a model on tensors from files."""
     if not inputs:
         raise click.UsageError("Give the files that hold the inputs.")
@@ -165,21 +191,34 @@ def run(model: Path, inputs: Sequence[Path], output: Path | None, device: int | 
     if output:
         save_results(results, output)
     described = {
-        name: {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)} | ({} if output else {"values": tensor.tolist()})
+        name: {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
+        | ({} if output else {"values": tensor.tolist()})
         for name, tensor in results.items()
     }
-    lines = (f"{name}: {each['dtype']} {each['shape']}" + ("" if output else f"\n{results[name]}") for name, each in described.items())
+    lines = (
+        f"{name}: {each['dtype']} {each['shape']}" + ("" if output else f"\n{results[name]}")
+        for name, each in described.items()
+    )
     _show(as_json, described, "\n".join(lines))
 
 
 @cli.command()
 @_model
 @_inputs
-@click.option("--tolerance", type=float, help="As a share of an output's largest value. The default is 1e-4, and 1e-2 in fp16.")
+@click.option(
+    "--tolerance", type=float, help="As a share of an output's largest value. The default is 1e-4, and 1e-2 in fp16."
+)
 @_device
 @_lowering
 @_json
-def verify(model: Path, inputs: Sequence[Path], tolerance: float | None, device: int | str | None, as_json: bool, **options: Any) -> None:
+def verify(
+    model: Path,
+    inputs: Sequence[Path],
+    tolerance: float | None,
+    device: int | str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Compare a .pt2 model with eager PyTorch. If they differ, name the first node that does and exit with 1."""
     exported = _exported(model)
     from vkdelegate.inputs import from_files
@@ -198,7 +237,9 @@ def verify(model: Path, inputs: Sequence[Path], tolerance: float | None, device:
 @_device
 @_lowering
 @_json
-def bench(model: Path, inputs: Sequence[Path], seconds: float, device: int | str | None, as_json: bool, **options: Any) -> None:
+def bench(
+    model: Path, inputs: Sequence[Path], seconds: float, device: int | str | None, as_json: bool, **options: Any
+) -> None:
     """Time a call, from CPU input to CPU output."""
     module, (args, kwargs) = _loaded(model, inputs, device, options)
     with _working("Timing"):
@@ -208,9 +249,17 @@ def bench(model: Path, inputs: Sequence[Path], seconds: float, device: int | str
             module(*args, **kwargs)
             times.append((time.perf_counter() - start) * 1e3)
     warm, stats = times[len(times) // 4 :], module.stats
-    figures = {"device": module.device_name, "median_ms": statistics.median(warm), "min_ms": min(warm), "calls": len(warm)}
+    figures = {
+        "device": module.device_name,
+        "median_ms": statistics.median(warm),
+        "min_ms": min(warm),
+        "calls": len(warm),
+    }
     text = "{median_ms:.3f} ms a call (median of {calls}; best {min_ms:.3f}) on {device}\n".format_map(figures)
-    text += f"{stats.dispatches} dispatches, {stats.barriers} barriers, {stats.submits} submits, {stats.device_bytes / 1e6:,.1f} MB on the device"
+    text += (
+        f"{stats.dispatches} dispatches, {stats.barriers} barriers, "
+        f"{stats.submits} submits, {stats.device_bytes / 1e6:,.1f} MB on the device"
+    )
     _show(as_json, figures | dataclasses.asdict(stats), text)
 
 
@@ -221,7 +270,9 @@ def bench(model: Path, inputs: Sequence[Path], seconds: float, device: int | str
 @_device
 @_lowering
 @_json
-def profile(model: Path, inputs: Sequence[Path], trace: Path | None, device: int | str | None, as_json: bool, **options: Any) -> None:
+def profile(
+    model: Path, inputs: Sequence[Path], trace: Path | None, device: int | str | None, as_json: bool, **options: Any
+) -> None:
     """Show device time by kernel and by module."""
     module, call = _loaded(model, inputs, device, options)
     with _working("Timing"):
@@ -238,12 +289,17 @@ def profile(model: Path, inputs: Sequence[Path], trace: Path | None, device: int
 @_device
 @_lowering
 @_json
-def tune(model: Path, inputs: Sequence[Path], tries: int, device: int | str | None, as_json: bool, **options: Any) -> None:
+def tune(
+    model: Path, inputs: Sequence[Path], tries: int, device: int | str | None, as_json: bool, **options: Any
+) -> None:
     """Time candidate tiles for a model's shapes, and cache the winners for this device and driver."""
     module, call = _loaded(model, inputs, device, options)
     with _working("Building and timing candidate kernels"):
         results = vkdelegate.tune(module, *call, tries=tries)
-    lines = [f"{each.estimated_best_seconds * 1e6:9.1f} -> {each.seconds * 1e6:9.1f} us  [{each.tile}]  {each.problem}" for each in results]
+    lines = [
+        f"{each.estimated_best_seconds * 1e6:9.1f} -> {each.seconds * 1e6:9.1f} us  [{each.tile}]  {each.problem}"
+        for each in results
+    ]
     _show(as_json, results, "\n".join(lines) or "The model has no products or attention to tune.")
 
 

@@ -45,11 +45,14 @@ class _Snapshot:
         # One gather over all of them. It is only read while the addresses are unchanged, and so alive.
         start = min(addresses, default=0)
         self._offsets = np.array(addresses, np.int64) - start
-        self._memory = np.frombuffer((ctypes.c_char * (max(addresses) - start + 1)).from_address(start) if addresses else b"", np.uint8)
+        span = (ctypes.c_char * (max(addresses) - start + 1)).from_address(start) if addresses else b""
+        self._memory = np.frombuffer(memoryview(span), np.uint8)
         self._sampled = self._memory.take(self._offsets).tobytes()
 
     def _mark(self, weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-        return list(map(torch.Tensor.data_ptr, weights)), list(map(tensor_version, itertools.compress(weights, self._versioned)))
+        return list(map(torch.Tensor.data_ptr, weights)), list(
+            map(tensor_version, itertools.compress(weights, self._versioned))
+        )
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         return self._mark(weights) == self._marks and self._memory.take(self._offsets).tobytes() == self._sampled
@@ -65,6 +68,9 @@ class _NoGradient(torch.autograd.Function):
         raise Error("The vkdelegate backend is for inference and computes no gradients. Train with another backend.")
 
 
+_refuse_gradient: Callable[..., torch.Tensor] = _NoGradient.apply
+
+
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     return operator.itemgetter(*positions) if len(positions) > 1 else lambda inputs: [inputs[at] for at in positions]
 
@@ -74,9 +80,13 @@ class _Compiled:
         self._graph, self._device, self._options = graph, options.pop("device", None), options
         self._examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
         # A weight that the graph writes to is passed like an input, so that the write reaches the model.
-        self._treat_as_weights([at for at, given in enumerate(inputs) if is_module_state(given) and not tensor_version(self._examples[at])])
+        self._treat_as_weights(
+            [at for at, given in enumerate(inputs) if is_module_state(given) and not tensor_version(self._examples[at])]
+        )
         results = fx.node.map_arg(graph.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
-        self._needs_gradient = [getattr(result, "requires_grad", False) for result in results] if isinstance(results, Sequence) else []
+        self._needs_gradient = (
+            [getattr(result, "requires_grad", False) for result in results] if isinstance(results, Sequence) else []
+        )
 
     def _treat_as_weights(self, positions: list[int]) -> None:
         self._positions, self._weights = positions, _picker(positions)
@@ -86,12 +96,23 @@ class _Compiled:
 
     def _load(self, inputs: Sequence[Any]) -> Module:
         weights = self._weights(inputs)
-        examples = [given.detach().clone() if isinstance(given, torch.Tensor) else given for given in self._others(inputs)]
+        examples = [
+            given.detach().clone() if isinstance(given, torch.Tensor) else given for given in self._others(inputs)
+        ]
         dynamic = list(map(dynamic_axes, self._others(self._examples)))
-        program = lower(retrace(self._graph, dict(zip(self._positions, weights, strict=True)), examples, dynamic), **self._options)
+        program = lower(
+            retrace(self._graph, dict(zip(self._positions, weights, strict=True)), examples, dynamic), **self._options
+        )
         record = program.saved.record
-        updated = {state for holder in (record, *record.steps) if holder is record or isinstance(holder, Partition) for state, _ in holder.updates}
-        if hidden := {int(record.weights[state].removeprefix(WEIGHT_PREFIX)) for state in updated & record.weights.keys()}:
+        updated = {
+            state
+            for holder in (record, *record.steps)
+            if holder is record or isinstance(holder, Partition)
+            for state, _ in holder.updates
+        }
+        if hidden := {
+            int(record.weights[state].removeprefix(WEIGHT_PREFIX)) for state in updated & record.weights.keys()
+        }:
             # Batch norm in training mode writes to its statistics without moving their version.
             self._treat_as_weights([at for at in self._positions if at not in hidden])
             return self._load(inputs)
@@ -109,12 +130,19 @@ class _Compiled:
         results = module.session(self._others(inputs), {})
         if any(self._needs_gradient):
             source = next(given for given in inputs if getattr(given, "requires_grad", False))
-            return [_NoGradient.apply(result, source) if needs else result for result, needs in zip(results, self._needs_gradient, strict=True)]
+            return [
+                _refuse_gradient(result, source) if needs else result
+                for result, needs in zip(results, self._needs_gradient, strict=True)
+            ]
         return results
 
 
-def backend(graph: fx.GraphModule, inputs: Sequence[Any], *, options: dict[str, Any] | None = None, mode: str | None = None) -> Callable[..., Any]:
+def backend(
+    graph: fx.GraphModule, inputs: Sequence[Any], *, options: dict[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
     """`options` are those of `lower`, and `device`."""
     if mode not in (None, "default"):
-        raise Error(f"The vkdelegate backend has no mode {mode!r}. Pass options, such as options={{'precision': 'fp16'}}.")
+        raise Error(
+            f"The vkdelegate backend has no mode {mode!r}. Pass options, such as options={{'precision': 'fp16'}}."
+        )
     return _Compiled(graph, inputs, dict(options or {}))

@@ -33,11 +33,17 @@ class Inspection:
     partitions: list[PartitionSummary]
 
     def __str__(self) -> str:
-        lines = [f"Precision: {self.precision}", *(f"Input {name}: {kind}" for name, kind in self.inputs.items()), str(self.report)]
+        lines = [
+            f"Precision: {self.precision}",
+            *(f"Input {name}: {kind}" for name, kind in self.inputs.items()),
+            str(self.report),
+        ]
         for number, each in enumerate(self.partitions):
             lines.append(
-                f"Partition {number}: {each.operators} operators in {each.dispatches} dispatches; MB of weights {each.weight_bytes / 1e6:,.2f}, "
-                f"state {each.state_bytes / 1e6:,.2f}, intermediates {each.arena_bytes / 1e6:,.2f}, inputs and outputs {each.transfer_bytes / 1e6:,.2f}"
+                f"Partition {number}: {each.operators} operators in {each.dispatches} dispatches; "
+                f"MB of weights {each.weight_bytes / 1e6:,.2f}, "
+                f"state {each.state_bytes / 1e6:,.2f}, intermediates {each.arena_bytes / 1e6:,.2f}, "
+                f"inputs and outputs {each.transfer_bytes / 1e6:,.2f}"
             )
         return "\n".join(lines)
 
@@ -49,12 +55,22 @@ def inspect(program: Program) -> Inspection:
         for name, argument in zip(record.input_names, record.inputs, strict=True):
             if isinstance(argument, Ref):
                 value = record.values[argument.id]
-                inputs[name] = f"{value.dtype} [{', '.join(str(decode_size(size, symbols)) for size in value.shape or ())}]"
+                inputs[name] = (
+                    f"{value.dtype} [{', '.join(str(decode_size(size, symbols)) for size in value.shape or ())}]"
+                )
         for partition in (step for step in record.steps if isinstance(step, Partition)):
             scheduled = schedule(build_graph(program.saved, partition, symbols), Capabilities())
             plan = Plan(scheduled, {name: limits.hint for name, limits in record.symbols.items()}, 8 * MAX_ELEMENTS)
-            residents = {storage.key: storage for kernel in scheduled.kernels() for storage in kernel.pointers if storage.key}.values()
-            weights, state = (sum(each.held.nbytes for each in residents if each.role == role) for role in ("weight", "state"))
+            residents = {
+                storage.key: storage for kernel in scheduled.kernels() for storage in kernel.pointers if storage.key
+            }.values()
+            weights, state = (
+                sum(each.held.nbytes for each in residents if each.role == role) for role in ("weight", "state")
+            )
             arena, sent, fetched = (sum(plan.regions[role].blocks) for role in ("arena", "input", "output"))
-            summaries.append(PartitionSummary(len(partition.nodes), sum(map(len, plan.levels)), weights, state, arena, sent + fetched))
+            summaries.append(
+                PartitionSummary(
+                    len(partition.nodes), sum(map(len, plan.levels)), weights, state, arena, sent + fetched
+                )
+            )
     return Inspection(record.precision, inputs, program.report, summaries)

@@ -16,11 +16,35 @@ from vkdelegate.shaders.errors import Error, InputError
 Reader = Callable[[Values, Mapping[str, int]], Any]
 
 # A program file names the operators to call, so it gets none that reach files, processes or unchecked memory.
-_REFUSED_NAMESPACES = (
-    "_c10d_functional _c10d_functional_autograd _dtensor c10d c10d_functional debugprims export fsdp inductor "
-    "inductor_prims prim profiler static_runtime symm_mem"
-).split()
-_REFUSED_WORDS = ("from_file", "save", "print", "warn", "_unsafe", "_reshape_alias", "_nested", "_cudnn", "_test", "set_", "set.")
+_REFUSED_NAMESPACES = [
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "_dtensor",
+    "c10d",
+    "c10d_functional",
+    "debugprims",
+    "export",
+    "fsdp",
+    "inductor",
+    "inductor_prims",
+    "prim",
+    "profiler",
+    "static_runtime",
+    "symm_mem",
+]
+_REFUSED_WORDS = (
+    "from_file",
+    "save",
+    "print",
+    "warn",
+    "_unsafe",
+    "_reshape_alias",
+    "_nested",
+    "_cudnn",
+    "_test",
+    "set_",
+    "set.",
+)
 _CHECKS = ("_assert", "sym_constrain_range")
 _CHECKED_INSTEAD = {
     # Results come from the device in another layout than eager's, where a view may be impossible.
@@ -30,9 +54,35 @@ _CHECKED_INSTEAD = {
     "aten._unsafe_index_put.default": torch.ops.aten.index_put.default,
 }
 _PYTHON_FUNCTIONS = {
-    **{name: getattr(operator, name) for name in "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ not_".split()},
+    **{
+        name: getattr(operator, name)
+        for name in [
+            "add",
+            "sub",
+            "mul",
+            "truediv",
+            "floordiv",
+            "mod",
+            "pow",
+            "neg",
+            "pos",
+            "abs",
+            "eq",
+            "ne",
+            "lt",
+            "le",
+            "gt",
+            "ge",
+            "and_",
+            "or_",
+            "not_",
+        ]
+    },
     **{name: getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt", "log2")},
-    **{name: getattr(torch, name) for name in ("sym_float", "sym_int", "sym_ite", "sym_max", "sym_min", "sym_not", "sym_sum")},
+    **{
+        name: getattr(torch, name)
+        for name in ("sym_float", "sym_int", "sym_ite", "sym_max", "sym_min", "sym_not", "sym_sum")
+    },
     "sym_sqrt": math.sqrt,
     "_sym_sqrt": math.sqrt,
     "round": round,
@@ -52,7 +102,9 @@ def _while_loop(condition: Any, body: Any, carried: Any, extra: Any) -> Any:
 
 
 def _map(body: Any, mapped: Any, extra: Any) -> Any:
-    return [torch.stack(parts) for parts in zip(*(body(*row, *extra) for row in zip(*mapped, strict=True)), strict=True)]
+    return [
+        torch.stack(parts) for parts in zip(*(body(*row, *extra) for row in zip(*mapped, strict=True)), strict=True)
+    ]
 
 
 _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
@@ -77,13 +129,20 @@ def find_operator(name: str) -> Any:
         found = None
     if not isinstance(found, OpOverload):
         raise Error(f"The operator {name} is not registered with PyTorch. Import the module that defines it first.")
-    if namespace in ("aten", "prims") and (schema_of(found).is_mutable or not ("Tensor" in str(schema_of(found)) or rest.startswith(_CHECKS))):
+    if namespace in ("aten", "prims") and (
+        schema_of(found).is_mutable or not ("Tensor" in str(schema_of(found)) or rest.startswith(_CHECKS))
+    ):
         raise Error(f"{name} is not a pure tensor operator, so a program cannot hold it.")
     return found
 
 
 def _named(argument: Named) -> Any:
-    parsers: dict[str, Callable[[str], Any]] = {"float": float, "complex": complex, "device": lambda _: torch.device("cpu"), "operator": find_operator}
+    parsers: dict[str, Callable[[str], Any]] = {
+        "float": float,
+        "complex": complex,
+        "device": lambda _: torch.device("cpu"),
+        "operator": find_operator,
+    }
     if argument.kind in parsers:
         return parsers[argument.kind](argument.text)
     value = vars(torch)[argument.text]
@@ -129,7 +188,10 @@ def host_step(node: Node) -> Step:
     def run(values: Values, symbols: Mapping[str, int]) -> None:
         try:
             with torch.no_grad():
-                result = function(*(read(values, symbols) for read in positional), **{name: read(values, symbols) for name, read in keywords.items()})
+                result = function(
+                    *(read(values, symbols) for read in positional),
+                    **{name: read(values, symbols) for name, read in keywords.items()},
+                )
         except Error:
             raise
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -52,7 +52,10 @@ class Profile:
             seconds = sum(entry.seconds for entry in entries) or 1e-12
             flops, moved = sum(entry.flops for entry in entries), sum(entry.bytes for entry in entries)
             share = seconds / (self.seconds or 1)
-            lines.append(f"{seconds * 1e6:10.1f} {share:6.1%} {len(entries):5} {flops / seconds / 1e12:8.2f} {moved / seconds / 1e9:7.0f}  {name}")
+            lines.append(
+                f"{seconds * 1e6:10.1f} {share:6.1%} {len(entries):5} "
+                f"{flops / seconds / 1e12:8.2f} {moved / seconds / 1e9:7.0f}  {name}"
+            )
         return "\n".join(lines)
 
     def __str__(self) -> str:
@@ -63,13 +66,27 @@ class Profile:
         events, start = [], 0.0
         for entry in self.dispatches:
             details = {"operator": entry.operator, "module": entry.module}
-            events.append({"name": entry.kernel, "ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": entry.seconds * 1e6, "args": details})
+            events.append(
+                {
+                    "name": entry.kernel,
+                    "ph": "X",
+                    "pid": 1,
+                    "tid": 1,
+                    "ts": start,
+                    "dur": entry.seconds * 1e6,
+                    "args": details,
+                }
+            )
             start += entry.seconds * 1e6
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
 
 def profile(
-    target: Program | Module, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, *, repeats: int = 10
+    target: Program | Module,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    repeats: int = 10,
 ) -> Profile:
     """Time each dispatch of a call, on made-up inputs if none are given. A module with state is reset afterwards."""
     module = target.module() if isinstance(target, Program) else target
@@ -79,6 +96,10 @@ def profile(
         for dispatch, seconds in executable.time(inputs, symbols, repeats):
             kernel = dispatch.kernel
             moved = sum(evaluate(storage.bytes, symbols) for storage in kernel.pointers)
-            entries.append(KernelTime(kernel.name, *dispatch.choice.job.form.origin, seconds, evaluate(kernel.flops, symbols), moved))
+            entries.append(
+                KernelTime(
+                    kernel.name, *dispatch.choice.job.form.origin, seconds, evaluate(kernel.flops, symbols), moved
+                )
+            )
     module.reset()
     return Profile(entries)

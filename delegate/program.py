@@ -24,7 +24,9 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         file.save(self.saved, path)
 
-    def module(self, device: int | str | None = None, *, driver: str = "vulkan", manager: Any = None, **unknown: object) -> Module:
+    def module(
+        self, device: int | str | None = None, *, driver: str = "vulkan", manager: Any = None, **unknown: object
+    ) -> Module:
         """Load onto the device with this index, or with this text in its name. The default is the best GPU.
 
         With `driver="kompute"` it runs through `kp`: on `manager`, or else on a new one for the device with this index.

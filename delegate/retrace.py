@@ -19,7 +19,9 @@ class _WithWeights(torch.nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         given, count = iter(inputs), len(inputs) + len(self.positions)
-        return self.function(*(getattr(self, f"{WEIGHT_PREFIX}{at}") if at in self.positions else next(given) for at in range(count)))
+        return self.function(
+            *(getattr(self, f"{WEIGHT_PREFIX}{at}") if at in self.positions else next(given) for at in range(count))
+        )
 
 
 def dynamic_axes(fake: Any) -> Any:
@@ -29,8 +31,12 @@ def dynamic_axes(fake: Any) -> Any:
     return Dim.AUTO if isinstance(fake, torch.SymInt) else None
 
 
-def retrace(function: Callable[..., Any], weights: Mapping[int, torch.Tensor], inputs: Sequence[Any], dynamic: Sequence[Any]) -> ExportedProgram:
+def retrace(
+    function: Callable[..., Any], weights: Mapping[int, torch.Tensor], inputs: Sequence[Any], dynamic: Sequence[Any]
+) -> ExportedProgram:
     """`weights` are by their position among the function's arguments, and `inputs` fill the other positions."""
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # export's advice is about a model that the user did not write
-        return torch.export.export(_WithWeights(function, weights), tuple(inputs), dynamic_shapes=(tuple(dynamic),) if inputs else None)
+        return torch.export.export(
+            _WithWeights(function, weights), tuple(inputs), dynamic_shapes=(tuple(dynamic),) if inputs else None
+        )

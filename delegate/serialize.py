@@ -1,6 +1,5 @@
 """From a rewritten graph to the records and weights of a program."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,11 @@ from vkdelegate.partitioner import Recorder, judge, tag_partitions
 from vkdelegate.partitioner.records import named_arguments
 from vkdelegate.partitioner.sizes import Sizes
 from vkdelegate.partitioner.steps import make_steps
+from vkdelegate.partitioner.torch_private import pytree
 from vkdelegate.passes.model import Model, match
 from vkdelegate.runtime.file import Saved
 from vkdelegate.runtime.graph.dtypes import Array
-from vkdelegate.runtime.schema import Argument, Node, Partition, ProgramRecord, node_inputs, references
+from vkdelegate.runtime.schema import Argument, ProgramRecord
 from vkdelegate.trees import tree_of
 
 aten = torch.ops.aten
@@ -38,12 +38,21 @@ def _is_matrix_weight(node: fx.Node) -> bool:
 
 def _is_attention_cache(node: fx.Node) -> bool:
     """Whether rows are only written into the state, and only attention reads them, as keys or values."""
-    if len(node.users) != 1 or (written := next(iter(node.users))).target not in _ROW_WRITES or named_arguments(written).get("accumulate"):
+    if (
+        len(node.users) != 1
+        or (written := next(iter(node.users))).target not in _ROW_WRITES
+        or named_arguments(written).get("accumulate")
+    ):
         return False
     results = [user for user in written.users if user.op != "output"]
-    is_returned = list(written.graph.output_node().args[0]).count(written) > 1
-    return bool(results) and not is_returned and all(
-        match(user, aten.scaled_dot_product_attention.default).get("query") not in (None, written) for user in results
+    is_returned = pytree.tree_leaves(written.graph.output_node().args).count(written) > 1
+    return (
+        bool(results)
+        and not is_returned
+        and all(
+            match(user, aten.scaled_dot_product_attention.default).get("query") not in (None, written)
+            for user in results
+        )
     )
 
 
@@ -51,7 +60,11 @@ def _stored(model: Model, node: fx.Node) -> Array:
     """A copy, so that the program does not change when the caller's model does."""
     tensor = model.tensors[node]
     may_narrow = model.precision == "fp16" and tensor.dtype == torch.float32 and tensor.dim() > 1
-    if may_narrow and (_is_attention_cache if node in model.mutated else _is_matrix_weight)(node) and (half := tensor.half()).isfinite().all():
+    if (
+        may_narrow
+        and (_is_attention_cache if node in model.mutated else _is_matrix_weight)(node)
+        and (half := tensor.half()).isfinite().all()
+    ):
         return np.asarray(tensors.to_array(half), order="C")
     return np.array(tensors.to_array(tensor), order="C")
 
@@ -70,7 +83,9 @@ def serialize(model: Model) -> Saved:
     produced: Any = model.graph.output_node().args[0]
     result_count = len(produced) - len(model.mutated)
     outputs = [recorder.argument(value) for value in produced[:result_count]]
-    updates = [(value_id(target), value_id(new)) for target, new in zip(model.mutated, produced[result_count:], strict=True)]
+    updates = [
+        (value_id(target), value_id(new)) for target, new in zip(model.mutated, produced[result_count:], strict=True)
+    ]
     names = {node: node.meta.get("weight_name", f".{node.name}") for node in model.tensors}
     weights = {value_id(node): name for node, name in names.items()}
     steps, updates = make_steps(runs, weights, outputs, updates)

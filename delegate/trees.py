@@ -43,7 +43,11 @@ def tree_of(spec: Any) -> Tree:
         raise Error(f"The container {kind.__name__} cannot be saved: its pytree context is not plain data.") from error
     # A model output's context lists its fields, and a dataclass's lists them first.
     options = [context, context[0]] if isinstance(context, list) and context else []
-    names = [option for option in options if isinstance(option, list) and len(option) == len(children) and all(isinstance(name, str) for name in option)]
+    names = [
+        option
+        for option in options
+        if isinstance(option, list) and len(option) == len(children) and all(isinstance(name, str) for name in option)
+    ]
     return Tree("object", names[0] if names else list(range(len(children))), children, _type_name(kind), encoded)
 
 
@@ -60,7 +64,11 @@ def _find_type(name: str) -> Any:
 
 class PytreeContainers(Containers):
     def children(self, tree: Tree, given: Any) -> Sequence[Any] | None:
-        if tree.kind == "object" and _type_name(type(given)) == tree.type_name and type(given) in pytree.SUPPORTED_NODES:
+        if (
+            tree.kind == "object"
+            and _type_name(type(given)) == tree.type_name
+            and type(given) in pytree.SUPPORTED_NODES
+        ):
             parts, context = pytree.SUPPORTED_NODES[type(given)].flatten_fn(given)
             return parts if json.dumps(context, default=repr) == tree.context else None
         return super().children(tree, given)
@@ -72,6 +80,6 @@ class PytreeContainers(Containers):
         if isinstance(kind, type) and kind in pytree.SUPPORTED_NODES:
             rebuild, context = pytree.SUPPORTED_NODES[kind].unflatten_fn, json.loads(tree.context or "null")
             return lambda parts: rebuild(parts, context)
-        if pytree.is_namedtuple_class(kind) and list(kind._fields) == tree.keys:
+        if kind and pytree.is_namedtuple_class(kind) and list(kind._fields) == tree.keys:
             return kind._make  # type: ignore[no-any-return]
         return super().constructor(tree)

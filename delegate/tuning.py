@@ -19,7 +19,13 @@ class Tuned:
     estimated_best_seconds: float  # of the tile that the cost model picks
 
 
-def tune(target: Program | Module, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, *, tries: int = 16) -> list[Tuned]:
+def tune(
+    target: Program | Module,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tries: int = 16,
+) -> list[Tuned]:
     """Time the `tries` most promising tiles for each product and attention of this call, and cache the winners.
 
     Modules that are loaded afterwards, on this device and driver, use them. A module with state is reset.

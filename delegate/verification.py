@@ -44,10 +44,20 @@ class Verification:
         return self.ok
 
     def __str__(self) -> str:
-        verdict = f"{'Matches' if self.ok else 'Differs from'} eager: the error is {self.error:.2g}, and the tolerance {self.tolerance:g}."
+        verdict = (
+            f"{'Matches' if self.ok else 'Differs from'} eager: "
+            f"the error is {self.error:.2g}, and the tolerance {self.tolerance:g}."
+        )
         if first := self.first_divergence:
-            return f"{verdict}\nThe first node to diverge is {first.node} ({first.operator}), by {first.error:.2g}:\n  {first.source}"
-        return verdict if self.ok else f"{verdict}\nNo node diverges when each result is stored, so a rewrite or a fusion is the cause."
+            return (
+                f"{verdict}\nThe first node to diverge is {first.node} ({first.operator}), "
+                f"by {first.error:.2g}:\n  {first.source}"
+            )
+        return (
+            verdict
+            if self.ok
+            else f"{verdict}\nNo node diverges when each result is stored, so a rewrite or a fusion is the cause."
+        )
 
 
 def _error(result: Any, expected: Any) -> float:
@@ -82,7 +92,10 @@ def verify(
     tolerance: float | None = None,
     **options: Any,
 ) -> Verification:
-    """Lower with `options` and compare one call with eager's. Inputs default to the export's examples, else are made up."""
+    """Lower with `options` and compare one call with eager's.
+
+    Inputs default to the export's examples, else are made up.
+    """
     run = lower(exported, **options).module(device)
     record = run.session.saved.record
     if args is None and kwargs is None and exported.example_inputs:
@@ -102,14 +115,18 @@ def verify(
         except (IndexError, RuntimeError) as error:
             raise InputError(f"Eager PyTorch refuses these inputs: {str(error).splitlines()[0]}") from error
         expected = eager[output][: len(results)]
-        narrow = [_NARROW_TOLERANCE.get(value.dtype, 0.0) for value in eager.values() if isinstance(value, torch.Tensor)]
+        narrow = [
+            _NARROW_TOLERANCE.get(value.dtype, 0.0) for value in eager.values() if isinstance(value, torch.Tensor)
+        ]
         tolerance = max(TOLERANCE[record.precision], *narrow, 0) if tolerance is None else tolerance
         verdict = Verification(max(map(_error, results, expected), default=0.0), tolerance)
         if verdict.ok:
             return verdict
 
         # Lower again with every node as a result.
-        nodes = [node for node, value in eager.items() if node.op == "call_function" and isinstance(value, torch.Tensor)]
+        nodes = [
+            node for node, value in eager.items() if node.op == "call_function" and isinstance(value, torch.Tensor)
+        ]
         origins = [node.all_input_nodes[0] if is_unpacking(node) else node for node in nodes]
         names = [(origin.name, operator_name(origin), source_line(origin)) for origin in origins]
         output.args = ((*nodes, *produced[len(results) :]),)
@@ -118,5 +135,7 @@ def verify(
         torch.manual_seed(0)
         call_args, call_kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         errors = map(_error, Program(serialize(model)).module(device)(*call_args, **call_kwargs), map(eager.get, nodes))
-        first = next((Divergence(*name, error) for name, error in zip(names, errors, strict=True) if error > tolerance), None)
+        first = next(
+            (Divergence(*name, error) for name, error in zip(names, errors, strict=True) if error > tolerance), None
+        )
     return Verification(verdict.error, tolerance, first)

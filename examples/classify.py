@@ -21,7 +21,11 @@ parser.add_argument("--precision", default="fp32", choices=["fp32", "fp16"])
 options = parser.parse_args()
 
 try:
-    picture = ImageOps.exif_transpose(Image.open(options.picture)) if options.picture else Image.fromarray(skimage.data.chelsea())
+    picture = (
+        ImageOps.exif_transpose(Image.open(options.picture))
+        if options.picture
+        else Image.fromarray(skimage.data.chelsea())
+    )
 except OSError as error:
     parser.error(f"cannot read the picture: {error}")
 square = ImageOps.fit(picture.convert("RGB"), (224, 224), bleed=0.06)

@@ -40,7 +40,9 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     chat = [{"role": "user", "content": options.prompt}]
-    tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)["input_ids"]
+    tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)[
+        "input_ids"
+    ]
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
     exported = export(model, tokens.shape[1] + options.tokens + 8)
     run = vkdelegate.lower(exported, precision=options.precision, quantize=options.quantize).module()

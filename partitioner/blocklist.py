@@ -33,7 +33,9 @@ class Blocklist:
     """Entries are operators (`torch.ops.aten.gelu`, `"aten.add.Tensor"`) or module paths (`"encoder.layer.0"`)."""
 
     def __init__(self, entries: Iterable[object]) -> None:
-        listed = [entries] if isinstance(entries, str) or not isinstance(entries, Iterable) or callable(entries) else entries
+        listed = (
+            [entries] if isinstance(entries, str) or not isinstance(entries, Iterable) or callable(entries) else entries
+        )
         self.entries = {str(entry).removeprefix("torch.ops.") for entry in listed}
 
     def blocks_operator(self, operator: object) -> bool:
@@ -46,7 +48,9 @@ class Blocklist:
 
     def check_matched(self, original: fx.Graph) -> None:
         """An operator may be absent from a model. Anything else that matched nothing is a mistake."""
-        unmatched = self.entries.difference(*(_names(node) for node in original.nodes if self.entries and node.op == "call_function"))
+        unmatched = self.entries.difference(
+            *(_names(node) for node in original.nodes if self.entries and node.op == "call_function")
+        )
         if unknown := sorted(entry for entry in unmatched if not _is_operator(entry)):
             raise Error(f"The blocklist entry {unknown[0]!r} is neither an operator nor a module of this model.")
 

@@ -32,7 +32,9 @@ def group(records: Iterable[Node], is_ordered: Callable[[Node], bool] = lambda _
 
 def _has_effects(node: fx.Node) -> bool:
     """Random operators share one generator, and an unknown operator may have any effect."""
-    return getattr(node.target, "namespace", "aten") != "aten" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return getattr(node.target, "namespace", "aten") != "aten" or torch.Tag.nondeterministic_seeded in getattr(
+        node.target, "tags", ()
+    )
 
 
 def tag_partitions(records: dict[fx.Node, Node]) -> list[list[Node]]:

@@ -49,7 +49,9 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     if not isinstance(node.target, OpOverload):
         return {**{str(position): value for position, value in enumerate(node.args)}, **node.kwargs}
     return {
-        argument.name: node.args[position] if position < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+        argument.name: node.args[position]
+        if position < len(node.args)
+        else node.kwargs.get(argument.name, argument.default_value)
         for position, argument in enumerate(schema_of(node.target).arguments)
     }
 
@@ -107,11 +109,13 @@ class Recorder:
         return None
 
     def is_implied(self, node: fx.Node) -> bool:
-        """Whether the node needs no record: size arithmetic, or a check on sizes, which joins the program's conditions."""
+        """Whether the node needs no record: size arithmetic, or a check on sizes, which becomes a condition."""
         if node.target is torch.ops.aten._assert_scalar.default and isinstance(checked := node.args[0], fx.Node):
             with contextlib.suppress(NotASizeError):
                 holds = checked.meta["val"]
-                self.conditions.append(self.sizes.violation(symbolic(holds)) if isinstance(holds, torch.SymBool) else int(not holds))
+                self.conditions.append(
+                    self.sizes.violation(symbolic(holds)) if isinstance(holds, torch.SymBool) else int(not holds)
+                )
                 return True
         return node.op != "call_function" or is_unpacking(node) or self._size(node) is not None
 
@@ -122,7 +126,13 @@ class Recorder:
             if (size := self._size(value)) is not None:
                 return size
             ids = self.results(value)
-            return Items([Ref(id_) for id_ in ids]) if isinstance(value.meta.get("val"), tuple | list) else Ref(ids[0]) if ids else None
+            return (
+                Items([Ref(id_) for id_ in ids])
+                if isinstance(value.meta.get("val"), tuple | list)
+                else Ref(ids[0])
+                if ids
+                else None
+            )
         if isinstance(value, tuple | list):
             return Items([self.argument(item) for item in value])
         if isinstance(value, float) and not math.isfinite(value):
@@ -146,7 +156,11 @@ class Recorder:
         graph = module.graph
         inputs = [self.results(node)[0] for node in graph.find_nodes(op="placeholder")]
         # A branch's checks hold only when it is taken, so they stay in it.
-        kept = [node for node in graph.nodes if node.op == "call_function" and not is_unpacking(node) and self._size(node) is None]
+        kept = [
+            node
+            for node in graph.nodes
+            if node.op == "call_function" and not is_unpacking(node) and self._size(node) is None
+        ]
         outputs = graph.output_node().args[0]
         listed = outputs if isinstance(outputs, tuple | list) else [outputs]
         return Subgraph(inputs, [self.record(node) for node in kept], [self.argument(output) for output in listed])

@@ -96,7 +96,9 @@ class Sizes:
         if name in ("BooleanTrue", "BooleanFalse"):
             return int(not condition)
         if name in ("And", "Or"):
-            return functools.reduce(functools.partial(Formula, "max" if name == "And" else "min"), map(self.violation, args))
+            return functools.reduce(
+                functools.partial(Formula, "max" if name == "And" else "min"), map(self.violation, args)
+            )
         if not condition.is_Relational:
             raise NotASizeError
         left, right = map(self.formula, args)

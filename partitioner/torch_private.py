@@ -47,14 +47,18 @@ def symbolic(value: torch.SymInt | torch.SymBool) -> Any:
 def input_guards(exported: ExportedProgram) -> list[torch.SymBool]:
     """What export assumed about the input sizes beyond their ranges. It keeps them as Python text, for `module()`."""
     user_inputs = [spec.kind is InputKind.USER_INPUT for spec in exported.graph_signature.input_specs]
-    examples = [node.meta.get("val") for node in itertools.compress(exported.graph.find_nodes(op="placeholder"), user_inputs)]
+    examples = [
+        node.meta.get("val") for node in itertools.compress(exported.graph.find_nodes(op="placeholder"), user_inputs)
+    ]
     args, kwargs = pytree.tree_unflatten(examples, exported.call_spec.in_spec)
     names = getattr(exported.module_call_graph[0].signature, "forward_arg_names", None) or ()
     named = {"args": args, "kwargs": kwargs, **dict(zip(names, args, strict=False)), **kwargs}
     guards = []
     for code in getattr(exported, "_guards_code", ()):
         with contextlib.suppress(LookupError, NameError, AttributeError, TypeError):
-            guards.append(eval(code, {"L": named, "torch": torch, "math": math, "min": torch.sym_min, "max": torch.sym_max}))
+            guards.append(
+                eval(code, {"L": named, "torch": torch, "math": math, "min": torch.sym_min, "max": torch.sym_max})
+            )
     return [guard for guard in guards if isinstance(guard, torch.SymBool)]
 
 

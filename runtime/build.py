@@ -62,7 +62,9 @@ class GraphBuilder:
         self.graph.origin = (node.operator, node.module)
         args = Args({name: self._decode(value) for name, value in node.arguments.items()}, types)
         is_empty = all(0 in kind.shape for kind in types)
-        built = [self.graph.full(kind.shape, 0, kind.dtype) for kind in types] if is_empty else builder(self.graph, args)
+        built = (
+            [self.graph.full(kind.shape, 0, kind.dtype) for kind in types] if is_empty else builder(self.graph, args)
+        )
         results = [built] if isinstance(built, Value) else built
         require(len(results) == len(types), f"the builder gave {len(results)} results for {len(types)}")
         for number, value, kind in zip(node.results, results, types, strict=True):

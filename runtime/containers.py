@@ -31,7 +31,9 @@ class Containers:
     def children(self, tree: Tree, given: Any) -> Sequence[Any] | None:
         """The parts of `given` in the order of `tree`, or None if it is another kind of container."""
         if isinstance(given, Mapping):
-            return [given[key] for key in tree.keys] if tree.kind != "tuple" and given.keys() == set(tree.keys) else None
+            return (
+                [given[key] for key in tree.keys] if tree.kind != "tuple" and given.keys() == set(tree.keys) else None
+            )
         return given if isinstance(given, tuple | list) and tree.kind != "dict" else None
 
     def constructor(self, tree: Tree) -> Callable[[list[Any]], Any]:

@@ -46,7 +46,9 @@ class Executable:
         self.last: Recording | None = None
 
     def build_pipelines(self, kernels: Iterable[Kernel]) -> None:
-        sources = [source for source in dict.fromkeys(kernel.source for kernel in kernels) if source not in self.pipelines]
+        sources = [
+            source for source in dict.fromkeys(kernel.source for kernel in kernels) if source not in self.pipelines
+        ]
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
             built = pool.map(lambda source: self.device.pipeline(compile_kernel(source)), sources)
             self.pipelines.update(zip(sources, built, strict=True))
@@ -78,7 +80,9 @@ class Executable:
     def _run(self, recording: Recording, inputs: Sequence[Array]) -> None:
         for target, source in zip(recording.inputs, inputs, strict=True):
             if target.shape != source.shape:
-                raise InputError(f"An operator in PyTorch gave the shape {source.shape} where export recorded {target.shape}.")
+                raise InputError(
+                    f"An operator in PyTorch gave the shape {source.shape} where export recorded {target.shape}."
+                )
             transfer.copy(target, source)
         recording.error[0] = 0
         self.last = recording

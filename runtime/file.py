@@ -23,7 +23,12 @@ from vkdelegate.shaders.errors import FileError
 # The limit of the safetensors format.
 MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {
-    **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"},
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "BOOL": "bool",
     **{f"{sign}{bits}": f"{name}{bits}" for sign, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
 }
 
@@ -77,8 +82,19 @@ def malformed(what: str) -> Iterator[None]:
     """Records that do not fit together fail in many small ways. They all mean the same to the user."""
     try:
         yield
-    except (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError, msgspec.MsgspecError) as error:
-        raise FileError(f"{what} is damaged or is not a vkdelegate program ({type(error).__name__}: {error}).") from error
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+        msgspec.MsgspecError,
+    ) as error:
+        raise FileError(
+            f"{what} is damaged or is not a vkdelegate program ({type(error).__name__}: {error})."
+        ) from error
 
 
 def _tensor(data: memoryview, entry: _Entry) -> Array:
@@ -114,7 +130,9 @@ def parse(contents: memoryview, name: str) -> Saved:
         if "vkdelegate" not in metadata:
             raise ValueError("it holds tensors but no program")
         if (version := int(metadata["vkdelegate"])) != VERSION:
-            raise FileError(f"{name} has format version {version}, and this release reads {VERSION}. Upgrade vkdelegate.")
+            raise FileError(
+                f"{name} has format version {version}, and this release reads {VERSION}. Upgrade vkdelegate."
+            )
         data = contents[8 + header_bytes :]
         weights = {key: _tensor(data, msgspec.json.decode(entry, type=_Entry)) for key, entry in header.items()}
         if sum(array.nbytes for array in weights.values()) != len(data):

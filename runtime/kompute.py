@@ -52,7 +52,9 @@ class KomputeDriver:
             raise DeviceError(f"Kompute could not open a device: {error}") from error
         self.kp, self._process = kp, os.getpid()
         name = self.manager.get_device_properties()["device_name"]
-        self.capabilities = Capabilities(f"{name} through Kompute", driver=name, cuts_loops_short="llvmpipe" in name, features=frozenset())
+        self.capabilities = Capabilities(
+            f"{name} through Kompute", driver=name, cuts_loops_short="llvmpipe" in name, features=frozenset()
+        )
 
     def load(self, graph: ComputeGraph, single_step: ComputeGraph | None) -> "KomputeRunner":
         return KomputeRunner(graph, self)
@@ -113,7 +115,9 @@ class KomputeRunner:
             sharing[place].append(storage)
         tensors: dict[Storage, Any] = {}
         for members in sharing.values():
-            tensors |= dict.fromkeys(members, driver.tensor(max(plan.size(member.bytes) for member in members), is_scratch=True))
+            tensors |= dict.fromkeys(
+                members, driver.tensor(max(plan.size(member.bytes) for member in members), is_scratch=True)
+            )
         sent, fetched = [*storages.inputs, storages.error], [*storages.outputs.values(), storages.error]
         tensors |= {storage: driver.tensor(plan.size(storage.bytes)) for storage in {*sent, *fetched}}
 
@@ -122,9 +126,13 @@ class KomputeRunner:
             operations = []
             for dispatch in level:
                 kernel = dispatch.kernel
-                bound = [self._residents[storage.key] if storage.key else tensors[storage] for storage in kernel.pointers]
+                bound = [
+                    self._residents[storage.key] if storage.key else tensors[storage] for storage in kernel.pointers
+                ]
                 sizes = np.array([plan.symbols[name] for name in kernel.symbols] or [0], np.int32)
-                algorithm = driver.manager.algorithm(bound, self._spirv[kernel.source], (*dispatch.grid, 1), np.zeros(0, np.int32), sizes)
+                algorithm = driver.manager.algorithm(
+                    bound, self._spirv[kernel.source], (*dispatch.grid, 1), np.zeros(0, np.int32), sizes
+                )
                 operations.append(kp.OpAlgoDispatch(algorithm))
             self._pipelines += len(operations)
             sequences.append(driver.sequence(*operations))

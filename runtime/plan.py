@@ -85,7 +85,10 @@ class Plan:
                 )
         for size, least in schedule.graph.ranges:
             if not least <= self.size(size) <= MAX_ELEMENTS:
-                raise InputError(f"At the sizes {symbols} the program needs {size} = {self.size(size):,}, which is outside {least:,} to {MAX_ELEMENTS:,}.")
+                raise InputError(
+                    f"At the sizes {symbols} the program needs {size} = {self.size(size):,}, "
+                    f"which is outside {least:,} to {MAX_ELEMENTS:,}."
+                )
 
         picked = ([(choice, choice.pick(symbols)) for choice in level] for level in schedule.levels)
         sized = ([Dispatch(choice, kernel, self.size(kernel.groups)) for choice, kernel in level] for level in picked)

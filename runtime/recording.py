@@ -10,7 +10,6 @@ from vkdelegate.runtime.device.commands import Commands
 from vkdelegate.runtime.device.device import Device, Pipeline
 from vkdelegate.runtime.graph.dtypes import Array
 from vkdelegate.runtime.graph.index import Shape
-from vkdelegate.runtime.kernels.kernel import GRID_WIDTH
 from vkdelegate.runtime.kernels.storage import Storage
 from vkdelegate.runtime.plan import Dispatch, Plan
 from vkdelegate.runtime.schedule import Schedule
@@ -71,6 +70,7 @@ class Recording:
         self.dispatches = sum(map(len, plan.levels))
         self.barriers = max(0, len(plan.levels) - 1)
         self._timed = timed
+        self._commands: Commands
         self.submits: list[Commands] = []
         self._keep: list[object] = list(residents)  # what kernels reach by address
         self._workspace = workspace
@@ -131,7 +131,12 @@ class Recording:
         self._commands.barrier()
 
     def _record_kernels(self, pipelines: Mapping[str, Pipeline], residents: Mapping[tuple[object, ...], int]) -> None:
-        addresses, symbols, device, seconds = self._addresses, self.plan.symbols, self._workspace.device.capabilities, 0.0
+        addresses, symbols, device, seconds = (
+            self._addresses,
+            self.plan.symbols,
+            self._workspace.device.capabilities,
+            0.0,
+        )
         if self._timed:
             self._commands.timestamp()
         for number, level in enumerate(self.plan.levels):

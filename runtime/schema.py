@@ -105,7 +105,9 @@ class Tree(Record):
 
 class ProgramRecord(Record):
     precision: Literal["fp32", "fp16"]
-    symbols: Annotated[dict[Annotated[str, msgspec.Meta(pattern=r"^\w{1,32}$")], SymbolRecord], msgspec.Meta(max_length=MAX_SYMBOLS)]
+    symbols: Annotated[
+        dict[Annotated[str, msgspec.Meta(pattern=r"^\w{1,32}$")], SymbolRecord], msgspec.Meta(max_length=MAX_SYMBOLS)
+    ]
     values: Annotated[list[ValueRecord], msgspec.Meta(max_length=4 * MAX_NODES)]
     weights: dict[ValueId, str]
     steps: Annotated[list[Node | Partition], msgspec.Meta(max_length=MAX_NODES)]
@@ -118,12 +120,21 @@ class ProgramRecord(Record):
     conditions: list[int | str | Formula] = []  # sizes that must be zero
 
 
-FORMULAS: dict[str, Callable[[Any, Any], Size]] = {"+": operator.add, "*": operator.mul, "%": operator.mod, **OPERATIONS}
+FORMULAS: dict[str, Callable[[Any, Any], Size]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "%": operator.mod,
+    **OPERATIONS,
+}
 
 
-def decode_size(size: SizeRecord, symbols: Mapping[str, Size], operations: Mapping[str, Callable[[Any, Any], Size]] = FORMULAS) -> Size:
+def decode_size(
+    size: SizeRecord, symbols: Mapping[str, Size], operations: Mapping[str, Callable[[Any, Any], Size]] = FORMULAS
+) -> Size:
     if isinstance(size, Formula):
-        return operations[size.operation](decode_size(size.left, symbols, operations), decode_size(size.right, symbols, operations))
+        return operations[size.operation](
+            decode_size(size.left, symbols, operations), decode_size(size.right, symbols, operations)
+        )
     return symbols[size] if isinstance(size, str) else size
 
 

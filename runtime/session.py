@@ -60,7 +60,9 @@ class Host(Containers):
         tensor[...] = contents
 
     def step(self, node: Node) -> Step:
-        raise Error(f"{node.operator} needs PyTorch ({node.reason or 'it cannot run on this device'}). Use vkdelegate.load.")
+        raise Error(
+            f"{node.operator} needs PyTorch ({node.reason or 'it cannot run on this device'}). Use vkdelegate.load."
+        )
 
 
 _dtype_names: dict[np.dtype[Any], str] = {}  # NumPy takes microseconds to make a dtype's name
@@ -79,7 +81,10 @@ class Session:
             self._signature = Signature(record, self._symbols)
             self._pack = host.packer(record.output_tree)
             self._positional, self._keywords = record.input_tree.children
-            if (leaf_count(record.input_tree), leaf_count(record.output_tree)) != (len(record.inputs), len(record.outputs)):
+            if (leaf_count(record.input_tree), leaf_count(record.output_tree)) != (
+                len(record.inputs),
+                len(record.outputs),
+            ):
                 raise ValueError("its containers do not fit its inputs and outputs")
             self._updates = list(record.updates)
             self._load_steps()
@@ -106,7 +111,10 @@ class Session:
                 raise ValueError("a value is used before it is made")
             known.update(results)
             last_use.update(dict.fromkeys(inputs, number))
-        self._steps = [(run, [value for value in set(inputs) if last_use[value] == number]) for number, (run, inputs, _) in enumerate(steps)]
+        self._steps = [
+            (run, [value for value in set(inputs) if last_use[value] == number])
+            for number, (run, inputs, _) in enumerate(steps)
+        ]
         self._host_weight_ids = [value for value in last_use if value in record.weights]
         # Only these are sure to share memory with nothing else that the caller or the session holds.
         self._fresh = {value for partition, _ in self.executables for value in partition.outputs}
@@ -137,7 +145,9 @@ class Session:
     def _load_host_weights(self) -> None:
         record = self.saved.record
         self._host_weights = {
-            value: self._host.from_array(self.saved.weights[record.weights[value]].astype(numpy_dtype(record.values[value].dtype or "")))
+            value: self._host.from_array(
+                self.saved.weights[record.weights[value]].astype(numpy_dtype(record.values[value].dtype or ""))
+            )
             for value in self._host_weight_ids
         }
 
@@ -162,7 +172,9 @@ class Session:
             else:
                 described.append(None)
                 wanted = literal(argument)
-                if not isinstance(given, bool | int | float | str | None) or (given != wanted and repr(given) != repr(wanted)):
+                if not isinstance(given, bool | int | float | str | None) or (
+                    given != wanted and repr(given) != repr(wanted)
+                ):
                     raise InputError(f"Input {name} was fixed at {wanted!r} by the export, but it is {given!r}.")
         return values, self._signature.bind(tuple(described))
 
@@ -197,7 +209,9 @@ class Session:
             return evaluate(decode_size(argument.size, self._symbols), symbols)
         return literal(argument)
 
-    def partition_calls(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple["Executable", list[Array], Mapping[str, int]]]:
+    def partition_calls(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[tuple["Executable", list[Array], Mapping[str, int]]]:
         """Make a call, and return what each partition was given, for timing it."""
         from vkdelegate.runtime.executable import Executable
 
@@ -207,7 +221,9 @@ class Session:
             for _, executable in self.executables:
                 if not isinstance(executable, Executable) or not executable.last:
                     raise Error("Only the default driver can time kernels.")
-                calls.append((executable, [array.copy() for array in executable.last.inputs], executable.last.plan.symbols))
+                calls.append(
+                    (executable, [array.copy() for array in executable.last.inputs], executable.last.plan.symbols)
+                )
             return calls
 
     def reset(self) -> None:

@@ -21,7 +21,9 @@ class Signature:
                 value = record.values[argument.id]
                 self._wanted.append((value.dtype, [decode_size(size, symbols) for size in value.shape or ()]))
             else:
-                self._wanted.append(("int", [decode_size(argument.size, symbols)]) if isinstance(argument, SizeArgument) else None)
+                self._wanted.append(
+                    ("int", [decode_size(argument.size, symbols)]) if isinstance(argument, SizeArgument) else None
+                )
         self.bind = functools.lru_cache(maxsize=1024)(self._bind)
 
     def _bind(self, inputs: Sequence[Given]) -> dict[str, int]:
@@ -49,7 +51,9 @@ class Signature:
                     raise InputError(f"{problem}: {name} was exported for {limits.low} to {limits.high}.")
         for problem, size, actual in sizes:
             if evaluate(size, bound) != actual:
-                raise InputError(problem + ("." if isinstance(size, int) else f", and {size} is {evaluate(size, bound)} here."))
+                raise InputError(
+                    problem + ("." if isinstance(size, int) else f", and {size} is {evaluate(size, bound)} here.")
+                )
         for condition in self._conditions:
             if evaluate(condition, bound) != 0:
                 raise InputError(f"The input sizes {bound} break a constraint of the export: {condition} must be 0.")

@@ -10,7 +10,7 @@ import numpy as np
 from vkdelegate.runtime.device.buffer import Buffer, Memory
 from vkdelegate.runtime.device.commands import Commands
 from vkdelegate.runtime.device.device import Device
-from vkdelegate.runtime.graph.dtypes import Array, item_bytes, numpy_dtype
+from vkdelegate.runtime.graph.dtypes import Array, numpy_dtype
 from vkdelegate.runtime.kernels.storage import Storage
 from vkdelegate.runtime.plan import pack, padded
 
@@ -69,7 +69,8 @@ class Residents:
         self._region = pack(sizes, min(_WEIGHT_BLOCK_BYTES, device.capabilities.max_allocation))
         self.buffers = [Buffer(device, size, Memory.DEVICE) for size in self._region.blocks]
         self.addresses = {
-            storage.key: self.buffers[block].address + offset for storage, (block, offset) in self._region.places.items()
+            storage.key: self.buffers[block].address + offset
+            for storage, (block, offset) in self._region.places.items()
         }
         self.upload()
 

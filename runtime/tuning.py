@@ -36,7 +36,10 @@ def trials(
     symbols: Mapping[str, int],
     choose: Callable[[list[Any]], Sequence[Any]],
 ) -> Iterator[Trial]:
-    """Each run of the graph tries one more tile on every problem. `choose` picks from the tiles, best estimate first."""
+    """Each run of the graph tries one more tile on every problem.
+
+    `choose` picks from the tiles, best estimate first.
+    """
     device, choices = executable.device.capabilities, tunable(executable, symbols)
     tiles = {(family, problem): choose(family.ranked(problem, device)) for family, problem in choices}
     rounds = [
@@ -48,7 +51,11 @@ def trials(
         executable.build_pipelines(choice.pick(symbols) for tried in rounds for choice in tried.values())
         for turn, tried in enumerate(rounds):
             changed = executable.schedule_for(symbols).replacing({choice.job: choice for choice in tried.values()})
-            seconds = {dispatch.choice.job: time for dispatch, time in executable.time(inputs, symbols, _REPEATS, changed)}
-            yield from [Trial(task[1], tiles[task][turn], seconds.get(choice.job, 0.0)) for task, choice in tried.items()]
+            seconds = {
+                dispatch.choice.job: time for dispatch, time in executable.time(inputs, symbols, _REPEATS, changed)
+            }
+            yield from [
+                Trial(task[1], tiles[task][turn], seconds.get(choice.job, 0.0)) for task, choice in tried.items()
+            ]
     finally:
         executable.pipelines = original

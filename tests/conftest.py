@@ -98,7 +98,9 @@ def limit_device(monkeypatch):
 
     def limit(without=(), **changes):
         reported = device.capabilities
-        monkeypatch.setattr(device, "capabilities", dataclasses.replace(reported, features=reported.features - set(without), **changes))
+        monkeypatch.setattr(
+            device, "capabilities", dataclasses.replace(reported, features=reported.features - set(without), **changes)
+        )
         return device.capabilities
 
     return limit

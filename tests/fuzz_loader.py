@@ -19,14 +19,38 @@ from helpers import lower
 import vkdelegate
 from vkdelegate.runtime import file
 
-STRANGE = [0, 1, -1, 2, 3, 7, 64, -64, 2**31, -(2**31), 2**62, 0.5, 1e300, "", "x", "int8", "float16", None, True, [], {}]
+STRANGE = [
+    0,
+    1,
+    -1,
+    2,
+    3,
+    7,
+    64,
+    -64,
+    2**31,
+    -(2**31),
+    2**62,
+    0.5,
+    1e300,
+    "",
+    "x",
+    "int8",
+    "float16",
+    None,
+    True,
+    [],
+    {},
+]
 
 
 def resealed(saved, edit):
     record = json.loads(msgspec.json.encode(saved.record))
     edit(record)
     graph = json.dumps(record)
-    contents = safetensors.numpy.save(dict(saved.weights), {"vkdelegate": "1", "graph": graph, "checksum": file._checksum(graph, saved.weights)})
+    contents = safetensors.numpy.save(
+        dict(saved.weights), {"vkdelegate": "1", "graph": graph, "checksum": file._checksum(graph, saved.weights)}
+    )
     return vkdelegate.Program(file.parse(memoryview(contents), "edited.vkd"))
 
 
@@ -41,7 +65,9 @@ def mutate(record, rng):
     for _ in range(rng.choice([1, 1, 2])):
         found = list(places(record))
         # Numbers are the sizes, offsets and strides, so they get most of the attention.
-        holder, key = rng.choice([place for place in found if type(place[0][place[1]]) is int] if rng.random() < 0.7 else found)
+        holder, key = rng.choice(
+            [place for place in found if type(place[0][place[1]]) is int] if rng.random() < 0.7 else found
+        )
         other_holder, other_key = rng.choice(found)
         nudged = holder[key] + rng.choice([-1, 1]) if type(holder[key]) is int else None
         holder[key] = json.loads(json.dumps(rng.choice([rng.choice(STRANGE), other_holder[other_key], nudged])))
@@ -51,12 +77,26 @@ def seeds():
     kernel, table = torch.randn(8, 8, 3, 3), torch.randn(9, 8)
     functions = [
         (lambda x: F.max_pool2d(F.conv2d(x, kernel, padding=1), 2).mean((2, 3)).lgamma(), [torch.randn(2, 8, 4, 4)]),
-        (lambda x: torch.cat([x[1:, ::2].T.reshape(-1), F.pad(x, (1, 2)).as_strided((5,), (3,), 2)]).flip(0), [torch.randn(4, 6)]),
-        (lambda at, x: (table[at] @ x).softmax(1).index_put([at[:1] % 2], x[:1]).cumsum(0), [torch.tensor([1, 8, 0]), torch.randn(8, 4)]),
+        (
+            lambda x: torch.cat([x[1:, ::2].T.reshape(-1), F.pad(x, (1, 2)).as_strided((5,), (3,), 2)]).flip(0),
+            [torch.randn(4, 6)],
+        ),
+        (
+            lambda at, x: (table[at] @ x).softmax(1).index_put([at[:1] % 2], x[:1]).cumsum(0),
+            [torch.tensor([1, 8, 0]), torch.randn(8, 4)],
+        ),
     ]
     programs = [(lower(function, *inputs).saved, inputs) for function, inputs in functions]
     inputs = [torch.randn(5, 4)]
-    return [*programs, (lower(lambda x: (x[1:] + x[:-1]).view(-1, 2).sum(0), *inputs, dynamic=({0: torch.export.Dim.DYNAMIC},)).saved, inputs)]
+    return [
+        *programs,
+        (
+            lower(
+                lambda x: (x[1:] + x[:-1]).view(-1, 2).sum(0), *inputs, dynamic=({0: torch.export.Dim.DYNAMIC},)
+            ).saved,
+            inputs,
+        ),
+    ]
 
 
 def main():

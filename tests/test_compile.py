@@ -57,7 +57,9 @@ def test_two_instances_and_changing_shapes(lowered):
     for rows in (4, 5, 9, 30):
         for model in models:
             x = R(rows, 6)
-            assert_matches(torch.compile(model, backend="vkdelegate", options={"precision": "fp16"})(x), model(x), "fp16")
+            assert_matches(
+                torch.compile(model, backend="vkdelegate", options={"precision": "fp16"})(x), model(x), "fp16"
+            )
     assert len(lowered) == 4  # static, then dynamic, for each
 
 

@@ -35,7 +35,14 @@ def test_size_arithmetic(name):
 
 
 def test_images_of_any_size():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 3), nn.AdaptiveAvgPool2d(1))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2, 1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(8, 8, 3),
+        nn.AdaptiveAvgPool2d(1),
+    )
     run = delegated(model, R(2, 3, 32, 40), dynamic=({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},))
     for shape in ((1, 3, 17, 23), (3, 3, 64, 16)):
         x = R(shape)
@@ -47,7 +54,11 @@ def test_derived_dimensions_and_ranges_are_checked():
     run = delegated(lambda x, y: x[1::2] + y, R(9), R(4), dynamic=({0: 2 * size + 1}, {0: size}))
     x, y = R(15), R(7)
     assert_matches(run(x, y), x[1::2] + y)
-    for lengths, message in (((14, 7), "is 15 here"), ((43, 21), "exported for 3 to 20"), ((5, 2), "exported for 3 to 20")):
+    for lengths, message in (
+        ((14, 7), "is 15 here"),
+        ((43, 21), "exported for 3 to 20"),
+        ((5, 2), "exported for 3 to 20"),
+    ):
         with pytest.raises(vkdelegate.Error, match=message):
             run(*map(R, lengths))
 
@@ -57,6 +68,16 @@ def test_a_branch_that_export_took_is_checked():
     assert_matches(run(torch.ones(5)), torch.full((5,), 2.0))
     with pytest.raises(vkdelegate.Error, match="constraint"):
         run(R(6))
+
+
+def test_a_length_of_zero():
+    def attend(past, new):
+        keys = torch.cat([past, new])[None]
+        return F.scaled_dot_product_attention(new[None], keys, keys), past.sum(0), past * 2
+
+    run, new = delegated(attend, R(3, 8), R(1, 8), dynamic=({0: LENGTH}, None)), R(1, 8)
+    for past in (R(0, 8), R(5, 8)):
+        assert_matches(run(past, new), attend(past, new))
 
 
 def test_a_dynamic_integer():
@@ -86,14 +107,18 @@ def test_sizes_reach_operators_that_fall_back():
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_one_bert_program_serves_every_batch_and_length(precision):
-    model = hf.BertModel(hf.BertConfig(hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=2)).eval()
+    model = hf.BertModel(
+        hf.BertConfig(hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=2)
+    ).eval()
 
     def inputs(batch, length):
         mask = torch.arange(length) <= torch.randint(0, length, (batch, 1))
         return {"input_ids": torch.randint(0, 30000, (batch, length)), "attention_mask": mask.long()}
 
     sizes = {0: Dim("batch"), 1: Dim("length", max=512)}
-    run = delegated(model, kwargs=inputs(2, 16), dynamic={"input_ids": sizes, "attention_mask": sizes}, precision=precision)
+    run = delegated(
+        model, kwargs=inputs(2, 16), dynamic={"input_ids": sizes, "attention_mask": sizes}, precision=precision
+    )
     compiled = run.stats.shaders_compiled
     for batch, length in ((1, 1), (1, 2), (3, 1), (1, 7), (2, 16), (3, 77), (1, 512), (8, 33), (1, 1)):
         given = inputs(batch, length)

@@ -24,7 +24,9 @@ def partitioner(owner, *args, **kwargs):
 def through_pte(tmp_path):
     def convert(exported, *partitioners):
         path = tmp_path / "a model.pte"
-        path.write_bytes(exir.to_edge_transform_and_lower(exported, partitioner=list(partitioners)).to_executorch().buffer)
+        path.write_bytes(
+            exir.to_edge_transform_and_lower(exported, partitioner=list(partitioners)).to_executorch().buffer
+        )
         return vkdelegate.load(path)
 
     return convert
@@ -45,7 +47,12 @@ class Block(nn.Module):
     def __init__(self, attend):
         super().__init__()
         self.attend = attend
-        self.table, self.mix, self.norm, self.out = nn.Embedding(30, 16), nn.Linear(16, 48), nn.LayerNorm(16), nn.Linear(16, 5)
+        self.table, self.mix, self.norm, self.out = (
+            nn.Embedding(30, 16),
+            nn.Linear(16, 48),
+            nn.LayerNorm(16),
+            nn.Linear(16, 5),
+        )
         self.gain = nn.Parameter(R(16))
 
     def forward(self, tokens, *, scale):
@@ -89,7 +96,9 @@ def test_allow_and_block_lists(lists, through_pte):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), R(3, 4)
     program = through_pte(export(model, x), partitioner("ours", **lists()))
     assert program.report.partitions == 2
-    assert [(each.operator, each.reason) for each in program.report.fallbacks] == [("aten.tanh.default", "the .pte file does not delegate it")]
+    assert [(each.operator, each.reason) for each in program.report.fallbacks] == [
+        ("aten.tanh.default", "the .pte file does not delegate it")
+    ]
     assert_matches(program.module()(x), model(x))
 
 

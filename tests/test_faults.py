@@ -46,13 +46,18 @@ def cache_folder(tmp_path, monkeypatch):
 
 
 def call_in_processes(saved, count=1, setup="", finish=""):
-    processes = [subprocess.Popen([sys.executable, "-c", setup + CALL_SAVED + finish, saved], stderr=subprocess.PIPE, text=True) for _ in range(count)]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", setup + CALL_SAVED + finish, saved], stderr=subprocess.PIPE, text=True)
+        for _ in range(count)
+    ]
     return [(process.communicate(timeout=120)[1], process.returncode) for process in processes]
 
 
 def succeeds(*args, **kwargs):
     outcomes = call_in_processes(*args, **kwargs)
-    assert all(status == 0 and "Traceback" not in errors and "Exception" not in errors for errors, status in outcomes), outcomes
+    assert all(
+        status == 0 and "Traceback" not in errors and "Exception" not in errors for errors, status in outcomes
+    ), outcomes
 
 
 def test_processes_share_the_cache_and_a_second_load_compiles_nothing(saved, cache_folder):
@@ -204,21 +209,30 @@ def test_the_validation_layer_is_listening(validation_log):
     if not VALIDATES:
         pytest.skip("the layer is not installed")
     device = open_device()
-    first, second, unordered = buffer.Buffer(device, 256, buffer.Memory.DEVICE), buffer.Buffer(device, 256, buffer.Memory.DEVICE), commands.Commands(device)
+    first, second, unordered = (
+        buffer.Buffer(device, 256, buffer.Memory.DEVICE),
+        buffer.Buffer(device, 256, buffer.Memory.DEVICE),
+        commands.Commands(device),
+    )
     unordered.clear(first)
     unordered.copy(first, 0, second, 0, 256)
     assert "SYNC-HAZARD" in validation_log.take()
 
 
 def test_a_driver_that_cuts_loops_short_gives_an_error(limit_device):
-    source = "void run(int group, int thread) { float x = input0(0); for (int i = 0; i < size0(); i++) x = x * x * 0.25 + 0.5; output(group, x); }"
+    source = (
+        "void run(int group, int thread) { float x = input0(0); for (int i = 0; "
+        "i < size0(); i++) x = x * x * 0.25 + 0.5; output(group, x); }"
+    )
 
     @torch.library.custom_op("tests::iterate", mutates_args=())
     def iterate(x: torch.Tensor) -> torch.Tensor:
         return torch.full_like(x, 2 - 2**0.5)
 
     iterate.register_fake(torch.empty_like)
-    vkdelegate.register_op("tests.iterate.default")(lambda graph, args: graph.kernel(source, [args.x], (1,), "float32", groups=1, sizes=[70_000]))
+    vkdelegate.register_op("tests.iterate.default")(
+        lambda graph, args: graph.kernel(source, [args.x], (1,), "float32", groups=1, sizes=[70_000])
+    )
     if limit_device().cuts_loops_short:
         with pytest.raises(vkdelegate.Error, match="65,535"):
             check(iterate, torch.zeros(1))

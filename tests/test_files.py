@@ -34,7 +34,9 @@ def test_a_file_of_format_version_1_opens():
     run = program.module()
     for call in range(2):
         results = run(torch.from_numpy(expected[f"image{call}"]), gain=2)
-        assert_matches(results, {name: torch.from_numpy(expected[f"{name}{call}"]) for name in ("scores", "total")}, "fp16")
+        assert_matches(
+            results, {name: torch.from_numpy(expected[f"{name}{call}"]) for name in ("scores", "total")}, "fp16"
+        )
 
 
 def test_the_container_is_safetensors_with_tied_weights_once(tmp_path):
@@ -81,7 +83,14 @@ def test_foreign_missing_and_newer_files(tmp_path):
     safetensors.numpy.save_file({}, tmp_path / "newer", {"vkdelegate": "2"})
     (tmp_path / "empty").touch()
     (tmp_path / "huge").write_bytes((2**62).to_bytes(8, "little") + b"{}")
-    messages = {"weights": "no program", "newer": "version 2.*Upgrade", "empty": "not a vkdelegate", "huge": "header", "none": "No such file", "": "directory"}
+    messages = {
+        "weights": "no program",
+        "newer": "version 2.*Upgrade",
+        "empty": "not a vkdelegate",
+        "huge": "header",
+        "none": "No such file",
+        "": "directory",
+    }
     for name, message in messages.items():
         with pytest.raises(vkdelegate.FileError, match=message):
             vkdelegate.load(tmp_path / name)
@@ -89,7 +98,19 @@ def test_foreign_missing_and_newer_files(tmp_path):
 
 @pytest.mark.parametrize(
     "operator",
-    ["aten.from_file.default", "aten.save.default", "aten._print.default", "aten.add_.Tensor", "aten._reshape_alias.default", "python.eval", "os.system.default", "c10d.send.default", "prim.Print.default", "higher_order.wrap", "__class__.__init__.__globals__"],
+    [
+        "aten.from_file.default",
+        "aten.save.default",
+        "aten._print.default",
+        "aten.add_.Tensor",
+        "aten._reshape_alias.default",
+        "python.eval",
+        "os.system.default",
+        "c10d.send.default",
+        "prim.Print.default",
+        "higher_order.wrap",
+        "__class__.__init__.__globals__",
+    ],
 )
 def test_host_nodes_are_limited_to_pure_tensor_operators(operator, program):
     def edit(record):
@@ -143,4 +164,6 @@ def test_limits_are_refused(program):
 
 @pytest.mark.slow
 def test_fuzzed_records_never_crash():
-    subprocess.run([sys.executable, Path(__file__).with_name("fuzz_loader.py"), "--cases", "400"], check=True, timeout=600)
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("fuzz_loader.py"), "--cases", "400"], check=True, timeout=600
+    )

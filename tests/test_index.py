@@ -6,13 +6,25 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vkdelegate.runtime.graph.index import Symbol, Variable, coordinate, flatten, limits, maximum, minimum, substitute, unflatten
+from vkdelegate.runtime.graph.index import (
+    Symbol,
+    Variable,
+    coordinate,
+    flatten,
+    limits,
+    maximum,
+    minimum,
+    substitute,
+    unflatten,
+)
 
 SYMBOL = Symbol("s", 1, 5, 3)
 ATOMS = [Variable("i", 7), Variable("j", 4), Variable("k", SYMBOL.index), SYMBOL]
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
 
-divisors = st.one_of(st.integers(1, 12), st.tuples(st.just("*"), st.just(SYMBOL), st.integers(1, 4)), st.just(("+", SYMBOL, 1)))
+divisors = st.one_of(
+    st.integers(1, 12), st.tuples(st.just("*"), st.just(SYMBOL), st.integers(1, 4)), st.just(("+", SYMBOL, 1))
+)
 formulas = st.recursive(
     st.one_of(st.sampled_from(ATOMS), st.integers(-9, 9)),
     lambda inner: st.one_of(

@@ -25,7 +25,11 @@ class Block(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem, self.depthwise, self.norm = nn.Conv2d(3, 24, 3, 2, 1), nn.Conv2d(24, 24, 3, 1, 1, groups=24), nn.LayerNorm(24)
+        self.stem, self.depthwise, self.norm = (
+            nn.Conv2d(3, 24, 3, 2, 1),
+            nn.Conv2d(24, 24, 3, 1, 1, groups=24),
+            nn.LayerNorm(24),
+        )
         self.mix, self.head = nn.Linear(24, 72), nn.Linear(24, 300)
 
     def forward(self, image):
@@ -43,7 +47,9 @@ def test_linear_with_its_epilogue_is_one_dispatch(rows, columns, depth, precisio
     layer = nn.Linear(depth, columns).requires_grad_(False)
     run = check(lambda x, skip: F.gelu(layer(x)) + skip, R(rows, depth), R(rows, columns), precision=precision)
     has_matrices = precision == "fp16" and limit_device().matrix_shape
-    assert [name.split()[0] for name in kernel_names(run)] == ["gemv" if rows == 1 else "gemm_cooperative" if has_matrices else "gemm"]
+    assert [name.split()[0] for name in kernel_names(run)] == [
+        "gemv" if rows == 1 else "gemm_cooperative" if has_matrices else "gemm"
+    ]
 
 
 def test_fp16_uses_cooperative_matrices_for_convolution_and_attention(limit_device):
@@ -85,7 +91,12 @@ def test_the_tiles_that_a_gpu_would_use(precision, limit_device, monkeypatch):
     cooperative = precision == "fp16" and bool(device.matrix_shape)
     found = tiles.candidates(tiles.Problem(1, 70, 75, 520, cooperative), device)
     # A software driver takes minutes to compile the largest blocks of fragments.
-    found = [tile for tile in found if not cooperative or tile.rows * tile.columns * tile.chunks <= 2048 * tile.grid_rows * tile.grid_columns * tile.slices]
+    found = [
+        tile
+        for tile in found
+        if not cooperative
+        or tile.rows * tile.columns * tile.chunks <= 2048 * tile.grid_rows * tile.grid_columns * tile.slices
+    ]
     program = lower(layer, x, precision=precision)
     for tile in sampled(found, 10):
         with_tile(monkeypatch, tile)
@@ -99,11 +110,18 @@ def test_the_tiles_that_a_gpu_would_use(precision, limit_device, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "queries"), [("fp32", 41), ("fp16", 41), ("fp32", 1)])
 def test_attention_tiles(precision, queries, limit_device, monkeypatch):
-    device, inputs = limit_device(), (R(1, 4, queries, 40), R(1, 2, 333, 40), R(1, 2, 333, 20), R(queries, 333).masked_fill(R(333) > 0, -torch.inf))
+    device, inputs = (
+        limit_device(),
+        (R(1, 4, queries, 40), R(1, 2, 333, 40), R(1, 2, 333, 20), R(queries, 333).masked_fill(R(333) > 0, -torch.inf)),
+    )
     problem = attention.AttentionProblem(4, queries, 333, 40, 20, precision == "fp16" and bool(device.matrix_shape))
-    for tile in sampled((decoding.decode_candidates if queries == 1 else attention.attention_candidates)(problem, device), 4):
+    for tile in sampled(
+        (decoding.decode_candidates if queries == 1 else attention.attention_candidates)(problem, device), 4
+    ):
         with_tile(monkeypatch, tile)
-        run = check(lambda *given: F.scaled_dot_product_attention(*given, enable_gqa=True), *inputs, precision=precision)
+        run = check(
+            lambda *given: F.scaled_dot_product_attention(*given, enable_gqa=True), *inputs, precision=precision
+        )
         assert str(tile) in kernel_names(run)[0]
 
 
@@ -112,7 +130,12 @@ LEAST = {field: getattr(Capabilities(), field) for field in ("shared_bytes", "pu
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_least_device_that_vulkan_allows(precision, limit_device):
-    limit_device(subgroup_size=1, matrix_shape=None, without=["vulkanMemoryModel", "vulkanMemoryModelDeviceScope", "shaderInt64", "shaderFloat16"], **LEAST)
+    limit_device(
+        subgroup_size=1,
+        matrix_shape=None,
+        without=["vulkanMemoryModel", "vulkanMemoryModelDeviceScope", "shaderInt64", "shaderFloat16"],
+        **LEAST,
+    )
     check(Block(), R(1, 3, 19, 23), precision=precision)
 
 
@@ -129,11 +152,16 @@ assert device.subgroup_size == {bits // 32} or device.kind != "software", device
     subprocess.run([sys.executable, "-c", script], check=True, env=environment, cwd=os.path.dirname(__file__))
 
 
-@pytest.mark.parametrize(("subgroup_size", "matrix_shape"), [(4, None), (16, (8, 16, 16)), (32, (16, 8, 8)), (64, (16, 16, 16)), (128, None)])
+@pytest.mark.parametrize(
+    ("subgroup_size", "matrix_shape"), [(4, None), (16, (8, 16, 16)), (32, (16, 8, 8)), (64, (16, 16, 16)), (128, None)]
+)
 def test_every_family_has_a_tile_within_the_least_limits(subgroup_size, matrix_shape):
     device = dataclasses.replace(Capabilities(), subgroup_size=subgroup_size, matrix_shape=matrix_shape)
     for size, cooperative in itertools.product((1, 5, 128), {False, bool(matrix_shape)}):
-        product, heads = tiles.Problem(1, size, size, size, cooperative), attention.AttentionProblem(1, size, size, size, size, cooperative)
+        product, heads = (
+            tiles.Problem(1, size, size, size, cooperative),
+            attention.AttentionProblem(1, size, size, size, size, cooperative),
+        )
         found = tiles.candidates(product, device)
         assert found
         assert all(tile.threads(device, cooperative) % subgroup_size == 0 for tile in found)

@@ -17,7 +17,9 @@ def manager():
 
 
 def test_small_cnn_on_its_own_manager():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(128, 5)).eval()
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(128, 5)
+    ).eval()
     run, x = lower(model, R(2, 3, 10, 10)).module(driver="kompute"), R(2, 3, 10, 10)
     assert (run.report.partitions, run.report.fallbacks) == (1, [])
     assert_matches(run(x), model(x))
@@ -35,7 +37,9 @@ def test_transformer_block_with_a_dynamic_length_leaves_only_int64_to_pytorch(ma
     model = nn.Sequential(nn.Embedding(20, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)).eval()
     program = lower(model, torch.zeros(2, 5, dtype=torch.int64), dynamic=({1: torch.export.Dim.DYNAMIC},))
     run = program.module(driver="kompute", manager=manager)
-    assert [(each.operator, each.reason) for each in run.report.fallbacks] == [("aten.embedding.default", "Kompute has no 64-bit integers")]
+    assert [(each.operator, each.reason) for each in run.report.fallbacks] == [
+        ("aten.embedding.default", "Kompute has no 64-bit integers")
+    ]
     for length in (5, 11):
         tokens = torch.randint(0, 20, (2, length))
         assert_matches(run(tokens), model(tokens))
@@ -48,7 +52,9 @@ def test_state_and_errors(manager):
     assert_matches(run(x), 2 + 4 * x)
     run.reset()
     assert_matches(run(x), 2 + 2 * x)
-    run = lower(lambda x, at: x.index_select(0, at), x, torch.zeros(2, dtype=torch.int32)).module(driver="kompute", manager=manager)
+    run = lower(lambda x, at: x.index_select(0, at), x, torch.zeros(2, dtype=torch.int32)).module(
+        driver="kompute", manager=manager
+    )
     with pytest.raises(vkdelegate.Error, match="out of range"):
         run(x, torch.tensor([1, 4], dtype=torch.int32))
     with pytest.raises(vkdelegate.Error, match="'vulkan' or 'kompute'"):

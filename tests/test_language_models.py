@@ -1,8 +1,5 @@
 """Decoders with their cache on the device, and quantized weights."""
 
-import subprocess
-import sys
-
 import generate
 import pytest
 import torch
@@ -49,21 +46,41 @@ def test_a_failed_call_asks_for_a_reset():
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_static_cache_wrapper_works_as_it_comes(precision):
-    config = hf.LlamaConfig(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, vocab_size=99)
-    model, tokens, length = hf.LlamaForCausalLM(config).eval(), torch.randint(0, 99, (1, 300)), torch.export.Dim("length", max=399)
+    config = hf.LlamaConfig(
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=99,
+    )
+    model, tokens, length = (
+        hf.LlamaForCausalLM(config).eval(),
+        torch.randint(0, 99, (1, 300)),
+        torch.export.Dim("length", max=399),
+    )
     expected = model(tokens, use_cache=False).logits
     model.generation_config = hf.GenerationConfig(use_cache=True, cache_implementation="static")
     wrapper = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=400)
     example = {"input_ids": tokens[:, :3].clone(), "cache_position": torch.arange(3)}
-    run = delegated(wrapper, kwargs=example, dynamic={"input_ids": {1: length}, "cache_position": {0: length}}, precision=precision)
+    run = delegated(
+        wrapper, kwargs=example, dynamic={"input_ids": {1: length}, "cache_position": {0: length}}, precision=precision
+    )
     for start, end in ((0, 5), (5, 6), (6, 8), (8, 298), (298, 299), (299, 300)):
-        assert_matches(run(input_ids=tokens[:, start:end], cache_position=torch.arange(start, end)), expected[:, start:end], precision)
+        assert_matches(
+            run(input_ids=tokens[:, start:end], cache_position=torch.arange(start, end)),
+            expected[:, start:end],
+            precision,
+        )
     assert not any(buffer.any() for buffer in wrapper.buffers(recurse=False))
 
 
 @pytest.fixture(scope="module")
 def smol():
-    tokenizer, model = hf.AutoTokenizer.from_pretrained(SMOL), hf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
+    tokenizer, model = (
+        hf.AutoTokenizer.from_pretrained(SMOL),
+        hf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval(),
+    )
     chat = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     greedy = model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt["input_ids"].shape[1] :]
@@ -82,7 +99,10 @@ def test_smollm2_generates_what_transformers_does_and_quantizes_small(smol):
     assert (run.report.partitions, run.stats.submits) == (1, 1)
     assert run.stats.dispatches <= 8 * model.config.num_hidden_layers
     ((_, executable),) = run.session.executables
-    assert sum(array.nbytes for array in (*executable.last.inputs, *executable.last.outputs)) == 16 + 4 * model.config.vocab_size
+    assert (
+        sum(array.nbytes for array in (*executable.last.inputs, *executable.last.outputs))
+        == 16 + 4 * model.config.vocab_size
+    )
 
     full_size = 4 * model.num_parameters()
     for mode, share in (("int8", 1 / 3), ("int4", 1 / 5)):
@@ -117,3 +137,21 @@ def test_quantized_weights_are_unpacked_inside_the_kernels(mode, loss, length):
     (partition,) = program.saved.record.steps
     program.saved.record.steps = partition.nodes
     assert_matches(result, program.module()(tokens))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("bits", "share"), [(8, 1 / 3), (4, 1 / 5)])
+def test_torchao_weights_stay_small(bits, share):
+    ao = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 256))
+    ao.quantize_(
+        model,
+        ao.Int8WeightOnlyConfig()
+        if bits == 8
+        else ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(64), mapping_type=ao.MappingType.ASYMMETRIC),
+    )
+    for rows in (1, 9):
+        run = check(model, torch.randn(rows, 256))
+        assert run.stats.dispatches == 2
+        assert sum(buffer.size for buffer in run.session.executables[0][1].weights.buffers) < share * 4 * 2 * 256 * 128

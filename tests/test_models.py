@@ -7,7 +7,7 @@ import models
 import pytest
 import torch
 import transformers as hf
-from helpers import assert_matches, check, delegated, export
+from helpers import assert_matches, check, export
 
 import vkdelegate
 
@@ -70,10 +70,12 @@ def small(kind, config, **options):
 
 
 def detr():
-    """The checkpoint's backbone is from timm, which needs torchvision, so it gets the pretrained one from `transformers`."""
+    """The checkpoint's backbone is from timm, which needs torchvision, so this takes `transformers`' own."""
     backbone = hf.ResNetBackbone.from_pretrained("microsoft/resnet-50", out_features=["stage4"])
     config = hf.DetrConfig(backbone_config=backbone.config, num_labels=91)
-    model = hf.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", config=config, ignore_mismatched_sizes=True)
+    model = hf.DetrForObjectDetection.from_pretrained(
+        "facebook/detr-resnet-50", config=config, ignore_mismatched_sizes=True
+    )
     (holder,) = (module for module in model.modules() if isinstance(module, hf.ResNetBackbone))
     assert not holder.load_state_dict(backbone.state_dict(), strict=False).missing_keys
     return model
@@ -85,20 +87,40 @@ OTHERS = {
         pretrained("WhisperForConditionalGeneration", "openai/whisper-tiny"),
         lambda: {"input_features": torch.randn(1, 80, 3000) * 0.3} | decoder_inputs(50000),
     ),
-    "t5": (pretrained("T5ForConditionalGeneration", "google-t5/t5-small"), lambda: text(padding=3) | decoder_inputs(30000)),
-    "wav2vec2": (pretrained("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h"), lambda: {"input_values": torch.randn(1, 8000)}),
+    "t5": (
+        pretrained("T5ForConditionalGeneration", "google-t5/t5-small"),
+        lambda: text(padding=3) | decoder_inputs(30000),
+    ),
+    "wav2vec2": (
+        pretrained("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h"),
+        lambda: {"input_values": torch.randn(1, 8000)},
+    ),
     "detr": (detr, lambda: picture(160)),
     "swin": (pretrained("SwinForImageClassification", "microsoft/swin-tiny-patch4-window7-224"), picture),
     "convnext": (
-        small("ConvNextForImageClassification", "ConvNextConfig", hidden_sizes=[16, 32, 48, 64], depths=[1, 1, 2, 1], layer_scale_init_value=0.5),
+        small(
+            "ConvNextForImageClassification",
+            "ConvNextConfig",
+            hidden_sizes=[16, 32, 48, 64],
+            depths=[1, 1, 2, 1],
+            layer_scale_init_value=0.5,
+        ),
         lambda: picture(64),
     ),
     "clip": (
-        small("CLIPModel", "CLIPConfig", text_config=LAYERS, vision_config=LAYERS | {"image_size": 64, "patch_size": 16}),
+        small(
+            "CLIPModel", "CLIPConfig", text_config=LAYERS, vision_config=LAYERS | {"image_size": 64, "patch_size": 16}
+        ),
         lambda: text(padding=2) | picture(64),
     ),
-    "llama": (small("LlamaForCausalLM", "LlamaConfig", num_key_value_heads=2, **LAYERS), lambda: text(padding=4) | {"use_cache": False}),
-    "bert with written-out attention": (small("BertModel", "BertConfig", attn_implementation="eager", **LAYERS), lambda: text(padding=4)),
+    "llama": (
+        small("LlamaForCausalLM", "LlamaConfig", num_key_value_heads=2, **LAYERS),
+        lambda: text(padding=4) | {"use_cache": False},
+    ),
+    "bert with written-out attention": (
+        small("BertModel", "BertConfig", attn_implementation="eager", **LAYERS),
+        lambda: text(padding=4),
+    ),
 }
 
 
@@ -109,7 +131,10 @@ def test_model_is_delegated_whole(name):
 
 
 def test_t5_survives_fp16_where_its_activations_pass_the_range_of_half():
-    model, tokenizer = hf.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval(), hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    model, tokenizer = (
+        hf.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval(),
+        hf.AutoTokenizer.from_pretrained("google-t5/t5-small"),
+    )
     inputs = dict(tokenizer("translate English to German: The house is wonderful.", return_tensors="pt"))
     inputs |= {"decoder_input_ids": torch.tensor([[0, 644, 4598, 229]]), "use_cache": False}
     with torch.no_grad():

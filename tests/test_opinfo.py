@@ -4,6 +4,7 @@
 """
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,10 @@ import vkdelegate
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-DTYPES = [getattr(torch, name) for name in "float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()]
+DTYPES = [
+    getattr(torch, name)
+    for name in ["float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
+]
 # Each element is within this share of its own size, plus this share of the largest element.
 TOLERANCES = {torch.float16: (4e-3, 4e-3), torch.bfloat16: (3e-2, 3e-2)}
 FLOAT32_TOLERANCE = (1e-4, 1e-5)
@@ -36,7 +40,10 @@ def pytest_generate_tests(metafunc):
 
 def as_function(op, samples):
     """One function of all the samples' tensors."""
-    leaves, tree = pytree.tree_flatten([((sample.input, *sample.args), sample.kwargs) for sample in samples], is_leaf=lambda leaf: isinstance(leaf, torch.Size))
+    leaves, tree = pytree.tree_flatten(
+        [((sample.input, *sample.args), sample.kwargs) for sample in samples],
+        is_leaf=lambda leaf: isinstance(leaf, torch.Size),
+    )
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
     def function(*tensors):
@@ -50,7 +57,9 @@ def as_function(op, samples):
 def copy_of(tensor):
     if tensor.layout != torch.strided or tensor.is_conj():
         return tensor.clone()
-    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def seeded(function, inputs):
@@ -61,14 +70,16 @@ def seeded(function, inputs):
 def assert_sample_matches(op, sample, results, expected):
     assert len(results) == len(expected)
     for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        if op.name in UNDEFINED_VALUES or (op.name in UNDEFINED_TIES and position == 1 and not sample.kwargs.get("stable")):
+        if op.name in UNDEFINED_VALUES or (
+            op.name in UNDEFINED_TIES and position == 1 and not sample.kwargs.get("stable")
+        ):
             assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
             continue
         relative = absolute = 0
         if isinstance(wanted, torch.Tensor) and (wanted.is_floating_point() or wanted.is_complex()) and wanted.numel():
             relative, absolute = TOLERANCES.get(wanted.dtype, FLOAT32_TOLERANCE)
             absolute *= max(1, wanted.to_dense().abs().nan_to_num(0, 0, 0).max().item())
-        describe = lambda message: f"{message}\nResult {position} of {sample.summary()}"  # noqa: E731
+        describe = partial("{2}\nResult {0} of {1}".format, position, sample.summary())
         torch.testing.assert_close(result, wanted, rtol=relative, atol=absolute, equal_nan=True, msg=describe)
 
 
@@ -90,7 +101,9 @@ def run_samples(op, samples):
 
 def test_operator_matches_eager(op, dtype, record_property, pytestconfig):
     samples = list(op.sample_inputs("cpu", dtype))
-    limit = pytestconfig.getoption("opinfo_samples") or (None if pytestconfig.getoption("opinfo_share") == 1 else SAMPLES_PER_PROGRAM)
+    limit = pytestconfig.getoption("opinfo_samples") or (
+        None if pytestconfig.getoption("opinfo_share") == 1 else SAMPLES_PER_PROGRAM
+    )
     if limit and len(samples) > limit:
         samples = random.Random(pytestconfig.getoption("opinfo_seed")).sample(samples, limit)
     batches = (samples[first : first + SAMPLES_PER_PROGRAM] for first in range(0, len(samples), SAMPLES_PER_PROGRAM))
@@ -99,4 +112,7 @@ def test_operator_matches_eager(op, dtype, record_property, pytestconfig):
         pytest.skip("torch.export captures no sample")
     if dtype == torch.float32:
         record_property("delegated_whole", not any(report.fallbacks for report in reports))
-        record_property("fallbacks", sorted({f"{entry.operator}: {entry.reason}" for report in reports for entry in report.fallbacks}))
+        record_property(
+            "fallbacks",
+            sorted({f"{entry.operator}: {entry.reason}" for report in reports for entry in report.fallbacks}),
+        )

@@ -25,7 +25,9 @@ def test_batch_norm_folds_into_the_layer_before():
     for tensor in (norm.weight.data, norm.bias.data, norm.running_mean, norm.running_var):
         tensor.uniform_(0.5, 2)
     assert rewritten(nn.Sequential(nn.Conv2d(8, 4, 3, bias=False), norm), R(2, 8, 5, 5)) == ["conv2d"]
-    assert "_native_batch_norm_legit_no_training" in rewritten(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), R(2, 4, 3))
+    assert "_native_batch_norm_legit_no_training" in rewritten(
+        nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), R(2, 4, 3)
+    )
 
 
 def test_constants_fold_and_repeats_merge():
@@ -38,7 +40,9 @@ def test_numbers_that_compare_equal_do_not_merge():
 
 def test_rms_norm_is_recognized():
     weight = R(8)
-    assert rewritten(lambda x: weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)), R(3, 8)) == ["rms_norm"]
+    assert rewritten(lambda x: weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)), R(3, 8)) == [
+        "rms_norm"
+    ]
 
 
 def test_written_out_attention_is_recognized():
@@ -90,9 +94,16 @@ class ReluToAbs(Rewrite):
 
 def test_a_users_passes_run_where_they_are_scheduled():
     seen = []
-    register_pass("tests_count")(lambda model: seen.append(len(model.graph.find_nodes(op="call_function", target=aten.relu.default))))
+    register_pass("tests_count")(
+        lambda model: seen.append(len(model.graph.find_nodes(op="call_function", target=aten.relu.default)))
+    )
     x = R(4)
-    program = lower(lambda x: x.relu() + x.relu(), x, passes_before=["tests_count"], passes_after=["tests_count", "tests_relu_to_abs"])
+    program = lower(
+        lambda x: x.relu() + x.relu(),
+        x,
+        passes_before=["tests_count"],
+        passes_after=["tests_count", "tests_relu_to_abs"],
+    )
     assert seen == [2, 1]
     assert_matches(program.module()(x), 2 * x.abs())
     with pytest.raises(vkdelegate.Error, match="already registered"):

@@ -50,9 +50,18 @@ def test_nested_and_keyword_arguments_and_results(tmp_path):
     class Model(nn.Module):
         def forward(self, pair, batch, *, options, gain=2, name="a"):
             total = pair.low + options["bias"][0] * gain
-            return {"sum": total, "parts": [Pair(total - 1, pair.high), Batch(batch.features * batch.scale, total)], "max": total.max(0), "n": 3, "none": None}
+            return {
+                "sum": total,
+                "parts": [Pair(total - 1, pair.high), Batch(batch.features * batch.scale, total)],
+                "max": total.max(0),
+                "n": 3,
+                "none": None,
+            }
 
-    args, kwargs = (Pair(R(3), R(2)), Batch(R(2), R(2))), {"options": {"bias": [R(3)], "other": R(1)}, "gain": 3, "name": "b"}
+    args, kwargs = (
+        (Pair(R(3), R(2)), Batch(R(2), R(2))),
+        {"options": {"bias": [R(3)], "other": R(1)}, "gain": 3, "name": "b"},
+    )
     lower(Model(), *args, kwargs=kwargs, strict=True).save(tmp_path / "a model.vkd")
     run = vkdelegate.load(tmp_path / "a model.vkd").module()
     assert_matches(run(*args, **dict(reversed(kwargs.items()))), Model()(*args, **kwargs))
@@ -73,7 +82,11 @@ def test_results_that_are_inputs_constants_or_repeats_belong_to_the_caller():
             result.zero_()
 
 
-@pytest.mark.parametrize("finish", [lambda state: state * 2, lambda state: state, lambda state: halve(state) + state], ids=["device", "returned", "split"])
+@pytest.mark.parametrize(
+    "finish",
+    [lambda state: state * 2, lambda state: state, lambda state: halve(state) + state],
+    ids=["device", "returned", "split"],
+)
 def test_a_buffer_carries_over_calls_until_reset(finish):
     model, x = Counter(finish), R(4)
     program = lower(model, x)
@@ -163,20 +176,28 @@ def test_cond_and_data_dependent_sizes_run_in_pytorch(tmp_path):
 def test_blocklist(entry):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 2)), R(3, 4)
     program = lower(model, x, blocklist=[entry])
-    assert [(fallback.operator, "blocklist" in fallback.reason) for fallback in program.report.fallbacks] == [("aten.gelu.default", True)]
+    assert [(fallback.operator, "blocklist" in fallback.reason) for fallback in program.report.fallbacks] == [
+        ("aten.gelu.default", True)
+    ]
     assert_matches(program.module()(x), model(x))
 
 
 @pytest.mark.parametrize("entry", ["aten.batch_norm", "aten.transpose", "aten.relu_"])
 def test_blocklist_takes_operators_by_the_name_they_have_in_the_export(entry):
-    layers, x = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU(inplace=True)).eval().requires_grad_(False), R(3, 4, 2)
+    layers, x = (
+        nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU(inplace=True)).eval().requires_grad_(False),
+        R(3, 4, 2),
+    )
     program = lower(lambda x: layers(x).transpose(0, 1), x, blocklist=[entry])
     assert [fallback.reason for fallback in program.report.fallbacks] == [f"{entry} is on the blocklist"]
     assert_matches(program.module()(x), layers(x).transpose(0, 1))
 
 
 def test_lowering_leaves_the_caller_alone_and_keeps_its_own_weights():
-    model, x = nn.Sequential(nn.Conv2d(8, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 2)).eval(), R(1, 8, 2, 2)
+    model, x = (
+        nn.Sequential(nn.Conv2d(8, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 2)).eval(),
+        R(1, 8, 2, 2),
+    )
     exported = export(model, x)
     before, weights, expected = str(exported), copy.deepcopy(exported.state_dict), model(x)
     program = vkdelegate.lower(exported)
@@ -240,11 +261,22 @@ def test_wrong_program_and_device():
 )
 def test_no_driver_or_device(setup, message, tmp_path):
     lower(F.relu, R(3)).save(tmp_path / "model.vkd")
-    script = f"import os, sys, vkdelegate.runtime\n{setup}\ntry: vkdelegate.runtime.load(sys.argv[1])\nexcept vkdelegate.Error as error: print(error)"
-    assert message in subprocess.run([sys.executable, "-c", script, tmp_path / "model.vkd"], capture_output=True, text=True, check=True).stdout
+    script = (
+        f"import os, sys, vkdelegate.runtime\n{setup}\ntry: "
+        "vkdelegate.runtime.load(sys.argv[1])\nexcept vkdelegate.Error as error: print(error)"
+    )
+    assert (
+        message
+        in subprocess.run(
+            [sys.executable, "-c", script, tmp_path / "model.vkd"], capture_output=True, text=True, check=True
+        ).stdout
+    )
 
 
 @pytest.mark.slow
 def test_lowering_opens_no_device():
-    script = "import sys, torch, vkdelegate; vkdelegate.lower(torch.export.export(torch.nn.ReLU(), (torch.ones(2),))); assert 'vulkan' not in sys.modules"
+    script = (
+        "import sys, torch, vkdelegate; vkdelegate.lower(torch.export.export(torch.nn.ReLU(), "
+        "(torch.ones(2),))); assert 'vulkan' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"VK_DRIVER_FILES": os.devnull})

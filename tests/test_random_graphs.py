@@ -20,7 +20,13 @@ def weight(*shape):
 
 def like(value, other):
     """`other` as something that broadcasts to `value`."""
-    return other if other.shape == value.shape else other.flatten()[:1] if other.numel() < value.shape[-1] else other.flatten()[: value.shape[-1]]
+    return (
+        other
+        if other.shape == value.shape
+        else other.flatten()[:1]
+        if other.numel() < value.shape[-1]
+        else other.flatten()[: value.shape[-1]]
+    )
 
 
 def reshaped(x, n):
@@ -83,7 +89,13 @@ def run_steps(program, outputs, *inputs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=EXAMPLES,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
 @given(
     shape=st.lists(st.sampled_from(SIZES), min_size=1, max_size=3),
     program=st.lists(steps, min_size=5, max_size=16),

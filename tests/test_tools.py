@@ -47,13 +47,21 @@ def command(saved, monkeypatch, capsys):
             cli.main()
         code, printed = exit_.value.code, capsys.readouterr()
         assert (1 if isinstance(code, str) else code) == status, (code, printed)
-        return json.loads(printed.out) if "--json" in line else code if isinstance(code, str) else printed.out + printed.err
+        return (
+            json.loads(printed.out)
+            if "--json" in line
+            else code
+            if isinstance(code, str)
+            else printed.out + printed.err
+        )
 
     return run
 
 
 def test_the_installed_command_lists_devices():
-    listed = subprocess.run([Path(sys.executable).with_name("vkdelegate"), "devices", "--json"], capture_output=True, check=True)
+    listed = subprocess.run(
+        [Path(sys.executable).with_name("vkdelegate"), "devices", "--json"], capture_output=True, check=True
+    )
     assert sum(device["default"] for device in json.loads(listed.stdout)) == 1
 
 
@@ -154,6 +162,8 @@ numpy.save("y.npy", results["y"])
 try: vkdelegate.runtime.load("partial.vkd")
 except vkdelegate.Error as error: print(error)
 """
-    printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True
+    ).stdout
     assert "aten.lgamma.default needs PyTorch" in printed
     assert_matches(torch.from_numpy(np.load(tmp_path / "y.npy")), layer(x))

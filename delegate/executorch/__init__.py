@@ -1,6 +1,6 @@
 """ExecuTorch's partitioner and backend interfaces, and running `.pte` files.
 
-ExecuTorch's C++ runtime cannot call a Python backend, so a `.pte` that is made here runs only through `vkdelegate.load`.
+ExecuTorch's C++ runtime cannot call a Python backend, so a `.pte` made here runs only through `vkdelegate.load`.
 """
 
 import importlib.util

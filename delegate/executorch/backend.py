@@ -1,7 +1,6 @@
 """Lets ExecuTorch hand its subgraphs to this package. Each becomes a `.vkd` image inside the `.pte`."""
 
 import json
-
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -29,7 +28,11 @@ from vkdelegate.runtime.schema import node_inputs
 
 aten = torch.ops.aten
 _KEPT_WHOLE = (aten.linear.default, aten.scaled_dot_product_attention.default, aten.rms_norm.default)
-_LAYOUT_COPIES = {"_clone_dim_order": aten.clone.default, "_to_dim_order_copy": aten._to_copy.default, "_empty_dim_order": aten.empty.memory_format}
+_LAYOUT_COPIES = {
+    "_clone_dim_order": aten.clone.default,
+    "_to_dim_order_copy": aten._to_copy.default,
+    "_empty_dim_order": aten.empty.memory_format,
+}
 
 
 def _unwrapped(target: Any) -> Any:
@@ -59,16 +62,29 @@ class VkdelegateBackend(BackendDetails):  # type: ignore[misc]
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
         module, _ = _in_aten(edge_program.graph, edge_program.graph_module)
         tensors, specs = {**edge_program.state_dict, **edge_program.constants}, edge_program.graph_signature.input_specs
-        weights = {at: tensors[spec.target] for at, spec in enumerate(specs) if spec.kind is not InputKind.USER_INPUT and spec.target}
-        fakes = [node.meta["val"] for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if at not in weights]
+        weights = {
+            at: tensors[spec.target]
+            for at, spec in enumerate(specs)
+            if spec.kind is not InputKind.USER_INPUT and spec.target
+        }
+        fakes = [
+            node.meta["val"] for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if at not in weights
+        ]
 
         def example(size: int | torch.SymInt) -> int:
             return size if isinstance(size, int) else size.node.hint or 2
 
-        inputs = [torch.zeros(list(map(example, fake.shape)), dtype=fake.dtype) if isinstance(fake, torch.Tensor) else example(fake) for fake in fakes]
+        inputs = [
+            torch.zeros(list(map(example, fake.shape)), dtype=fake.dtype)
+            if isinstance(fake, torch.Tensor)
+            else example(fake)
+            for fake in fakes
+        ]
         options = {spec.key: json.loads(spec.value) for spec in compile_specs}
         with tempfile.TemporaryDirectory() as folder:
-            lower(retrace(module, weights, inputs, list(map(dynamic_axes, fakes))), **options).save(path := Path(folder, "partition.vkd"))
+            lower(retrace(module, weights, inputs, list(map(dynamic_axes, fakes))), **options).save(
+                path := Path(folder, "partition.vkd")
+            )
             return PreprocessResult(processed_bytes=path.read_bytes())
 
 
@@ -92,9 +108,15 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         given = dict(compile_options or {})
-        options = {"precision": given.pop("precision", "fp16" if given.pop("force_fp16", False) else "fp32"), "quantize": given.pop("quantize", None)}
+        options = {
+            "precision": given.pop("precision", "fp16" if given.pop("force_fp16", False) else "fp32"),
+            "quantize": given.pop("quantize", None),
+        }
         refuse_unknown("VulkanPartitioner", given, "precision, quantize and force_fp16")
-        self._delegation = DelegationSpec(VkdelegateBackend.__name__, [CompileSpec(name, json.dumps(value).encode()) for name, value in options.items()])
+        self._delegation = DelegationSpec(
+            VkdelegateBackend.__name__,
+            [CompileSpec(name, json.dumps(value).encode()) for name, value in options.items()],
+        )
         self._lists = [
             (_operator_names(operator_blocklist) or set(), _operator_names(operator_allowlist)),
             (set(nn_module_blocklist or ()), None if nn_module_allowlist is None else set(nn_module_allowlist)),
@@ -110,7 +132,8 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         )
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[fx.Node], bool]]:
-        # ExecuTorch traces attention that is kept whole with other strides than export did, which can make a view illegal.
+        # ExecuTorch traces attention that is kept whole with other strides than export did, which can make a view
+        # illegal.
         for node in ep.graph.find_nodes(op="call_function", target=aten.view.default):
             node.target = aten.reshape.default
         ep.graph_module.recompile()
@@ -118,7 +141,11 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         # ExecuTorch has no kernels of its own for these, so they stay whole only where they are sure to be delegated.
         def is_delegated(node: fx.Node) -> bool:
             is_random = node.target is aten.scaled_dot_product_attention.default and named_arguments(node)["dropout_p"]
-            return torch_name(getattr(node.meta.get("val"), "dtype", None)) in FLOATS and not is_random and not self._is_listed_out(node)
+            return (
+                torch_name(getattr(node.meta.get("val"), "dtype", None)) in FLOATS
+                and not is_random
+                and not self._is_listed_out(node)
+            )
 
         return list(_KEPT_WHOLE), is_delegated
 
@@ -130,7 +157,9 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         for original, node in copies.items():
             if record := records.get(node):
                 values = [recorder.values[value] for value in (*node_inputs(record), *record.results)]
-                if has_decomposition(node.target) and all(value.dtype in DEVICE_DTYPES and value.shape is not None for value in values):
+                if has_decomposition(node.target) and all(
+                    value.dtype in DEVICE_DTYPES and value.shape is not None for value in values
+                ):
                     record.reason = ""
                 if self._is_listed_out(original):
                     record.reason = "it is listed out"
@@ -139,8 +168,14 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         tags = set()
         for original, node in copies.items():
             # A size that is read from a partition's tensor must be read inside it, or the partition would feed itself.
-            inherited = [source.meta.get("delegation_tag") for source in node.all_input_nodes] if node not in records and node.op == "call_function" else []
-            if tag := node.meta.get("delegation_tag") or max(filter(None, inherited), key=lambda tag: (len(tag), tag), default=None):
+            inherited = (
+                [source.meta.get("delegation_tag") for source in node.all_input_nodes]
+                if node not in records and node.op == "call_function"
+                else []
+            )
+            if tag := node.meta.get("delegation_tag") or max(
+                filter(None, inherited), key=lambda tag: (len(tag), tag), default=None
+            ):
                 original.meta["delegation_tag"] = node.meta["delegation_tag"] = tag
                 tags.add(tag)
         tag_constant_data(exported_program)

@@ -41,14 +41,20 @@ class _OwnDelegate:
             value: tensors.from_array(saved.weights[name].copy()).to(getattr(torch, str(record.values[value].dtype)))
             for value, name in record.weights.items()
         }
-        self._steps = [host_step(node) for step in record.steps for node in (step.nodes if isinstance(step, Partition) else [step])]
+        self._steps = [
+            host_step(node) for step in record.steps for node in (step.nodes if isinstance(step, Partition) else [step])
+        ]
 
     def __call__(self, weights: Mapping[int, torch.Tensor], inputs: Sequence[Any]) -> list[Any]:
-        values, symbols = dict[int, Any](weights), {}
+        values, symbols = dict[int, Any](weights), dict[str, int]()
         for argument, given in zip(self._record.inputs, inputs, strict=True):
             if isinstance(argument, Ref):
                 values[argument.id] = given
-                symbols |= {size: actual for size, actual in zip(self._record.values[argument.id].shape or (), given.shape, strict=True) if isinstance(size, str)}
+                symbols |= {
+                    size: actual
+                    for size, actual in zip(self._record.values[argument.id].shape or (), given.shape, strict=True)
+                    if isinstance(size, str)
+                }
             elif isinstance(argument, SizeArgument) and isinstance(argument.size, str):
                 symbols[argument.size] = given
         for step in self._steps:
@@ -57,14 +63,18 @@ class _OwnDelegate:
 
 
 def _functional(name: str, overload: str) -> tuple[Any, list[str], int]:
-    """For a kernel that writes to `out` arguments: the operator that returns its results, its inputs' names, and how many `out`s it has."""
+    """For a kernel with `out` arguments: the functional operator, its inputs' names, and the number of `out`s."""
     packet = attrgetter(name.replace("::", "."))(torch.ops)
     arguments = schema_of(getattr(packet, overload or "default")).arguments
     inputs = {argument.name: str(argument.type) for argument in arguments if not argument.is_out}
     for candidate in sorted(packet.overloads(), key=lambda each: len(schema_of(getattr(packet, each)).arguments)):
         offered = schema_of(getattr(packet, candidate)).arguments
         required = {argument.name for argument in offered if not argument.has_default_value()}
-        if not any(argument.is_out for argument in offered) and inputs.items() <= {each.name: str(each.type) for each in offered}.items() and required <= inputs.keys():
+        if (
+            not any(argument.is_out for argument in offered)
+            and inputs.items() <= {each.name: str(each.type) for each in offered}.items()
+            and required <= inputs.keys()
+        ):
             return find_operator(f"{name.replace('::', '.')}.{candidate}"), list(inputs), len(arguments) - len(inputs)
     raise UnsupportedError(f"The file uses {name}.{overload}, which vkdelegate cannot translate.")
 
@@ -79,7 +89,9 @@ class _Undelegated(torch.nn.Module):
 @register_pass("keep_undelegated_on_host")
 def _keep_undelegated_on_host(model: Model) -> None:
     for node in model.graph.nodes:
-        if any(str(kind).endswith(_Undelegated.__name__) for _, kind in (node.meta.get("nn_module_stack") or {}).values()):
+        if any(
+            str(kind).endswith(_Undelegated.__name__) for _, kind in (node.meta.get("nn_module_stack") or {}).values()
+        ):
             node.meta[KEEP_ON_HOST] = "the .pte file does not delegate it"
 
 
@@ -89,20 +101,30 @@ class _Method(torch.nn.Module):
     def __init__(self, pte: Any) -> None:
         super().__init__()
         program, stored = pte.program, pte.named_data
-        self.plan = plan = next((plan for plan in program.execution_plan if plan.name == "forward"), program.execution_plan[0])
+        self.plan = plan = next(
+            (plan for plan in program.execution_plan if plan.name == "forward"), program.execution_plan[0]
+        )
         self.entries = [entry.val for entry in plan.values]
         self.instructions = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
         self.views: dict[int, int] = {}
         self.undelegated = _Undelegated()
-        named_data = {key: stored.buffers[entry.buffer_index] for key, entry in stored.pte_data.items()} if stored else {}
+        named_data = (
+            {key: stored.buffers[entry.buffer_index] for key, entry in stored.pte_data.items()} if stored else {}
+        )
         self.delegates: list[_OwnDelegate | VulkanChain] = []
         for delegate in plan.delegates:
             blob = bytes(program.backend_delegate_data[delegate.processed.index].data)
             if delegate.id not in (VkdelegateBackend.__name__, "VulkanBackend"):
                 raise UnsupportedError(f"The file has a delegate for {delegate.id}, which vkdelegate cannot run.")
-            self.delegates.append(VulkanChain(blob, named_data) if delegate.id == "VulkanBackend" else _OwnDelegate(blob))
+            self.delegates.append(
+                VulkanChain(blob, named_data) if delegate.id == "VulkanBackend" else _OwnDelegate(blob)
+            )
         # Keys are the delegate's number, or None for the plan itself, and the value's.
-        self.weights = {(owner, key): weight for owner, delegate in enumerate(self.delegates) for key, weight in delegate.weights.items()}
+        self.weights: dict[tuple[int | None, int], torch.Tensor] = {
+            (owner, key): weight
+            for owner, delegate in enumerate(self.delegates)
+            for key, weight in delegate.weights.items()
+        }
         self.weights |= {(None, key): self._initial(pte, self.entries[key]) for key in self._read_before_written()}
 
     def _tensors_in(self, number: int) -> list[int]:
@@ -125,7 +147,10 @@ class _Method(torch.nn.Module):
         return instruction.args[: len(names)], instruction.args[len(names) : len(names) + max(1, outs)]
 
     def _read_before_written(self) -> list[int]:
-        """Constants and state. The other tensors that nothing writes are views, which have their base's place in memory."""
+        """Constants and state.
+
+        The other tensors that nothing writes are views, which have their base's place in memory.
+        """
         known, found, occupants = set[int](), [], dict[tuple[int, int], int]()
 
         def place(tensor: int) -> Any:
@@ -143,10 +168,21 @@ class _Method(torch.nn.Module):
             for tensor in (tensor for number in writes for tensor in self._tensors_in(number)):
                 known.add(tensor)
                 occupants[place(tensor)] = tensor
-        copies = (each for each in self.instructions if isinstance(each, schema.KernelCall) and self.plan.operators[each.op_index].name == "aten::copy_")
+        copies = (
+            each
+            for each in self.instructions
+            if isinstance(each, schema.KernelCall) and self.plan.operators[each.op_index].name == "aten::copy_"
+        )
         updated = {instruction.args[0] for instruction in copies}
-        if any(0 not in self.entries[tensor].sizes and tensor not in updated and (place(tensor) or not self.entries[tensor].data_buffer_idx) for tensor in found):
-            raise UnsupportedError("The file reads memory that vkdelegate cannot trace to a weight, an input or a result.")
+        if any(
+            0 not in self.entries[tensor].sizes
+            and tensor not in updated
+            and (place(tensor) or not self.entries[tensor].data_buffer_idx)
+            for tensor in found
+        ):
+            raise UnsupportedError(
+                "The file reads memory that vkdelegate cannot trace to a weight, an input or a result."
+            )
         return found
 
     @staticmethod
@@ -156,8 +192,12 @@ class _Method(torch.nn.Module):
             raise UnsupportedError("The file keeps its weights in a separate .ptd file, which vkdelegate cannot read.")
         if not entry.data_buffer_idx:
             return torch.zeros(list(entry.sizes), dtype=dtype)
-        data = (pte.mutable_data if entry.allocation_info else pte.program.constant_buffer)[entry.data_buffer_idx].storage
-        return tensor_from(data, [entry.sizes[axis] for axis in order], dtype).permute([order.index(axis) for axis in range(len(order))])
+        data = (pte.mutable_data if entry.allocation_info else pte.program.constant_buffer)[
+            entry.data_buffer_idx
+        ].storage
+        return tensor_from(data, [entry.sizes[axis] for axis in order], dtype).permute(
+            [order.index(axis) for axis in range(len(order))]
+        )
 
     def example(self, number: int) -> tuple[Any, Any]:
         """An input at its largest size, and its entry of `dynamic_shapes`."""
@@ -183,7 +223,11 @@ class _Method(torch.nn.Module):
         if kernel.name == "aten::copy_":
             return [inputs[0].copy_(inputs[1])]
         if kernel.name.startswith("executorch_prim::"):
-            return [self.undelegated(torch.reshape, *inputs) if name == "et_view" else find_operator(f"python.{name}")(*inputs)]
+            return [
+                self.undelegated(torch.reshape, *inputs)
+                if name == "et_view"
+                else find_operator(f"python.{name}")(*inputs)
+            ]
         operator, names, _ = _functional(kernel.name, kernel.overload)
         return list(self.undelegated(call, operator, dict(zip(names, inputs, strict=True)), dtypes))
 
@@ -196,12 +240,20 @@ class _Method(torch.nn.Module):
             reads, writes = self._split(instruction)
             inputs = [self._read(number, values) for number in reads]
             targets = [target for number in writes for target in self._tensors_in(number) or [number]]
-            dtypes = [get_scalar_type(entry.scalar_type) if isinstance(entry := self.entries[target], schema.Tensor) else None for target in targets]
+            dtypes = [
+                get_scalar_type(entry.scalar_type) if isinstance(entry := self.entries[target], schema.Tensor) else None
+                for target in targets
+            ]
             if isinstance(instruction, schema.DelegateCall):
                 results = self.delegates[instruction.delegate_index](weights[instruction.delegate_index], inputs)
                 if len(results) != len(targets):
-                    raise UnsupportedError("The file's Vulkan delegate mutates a buffer, and the format does not say which.")
-                results = [result.to(dtype) if dtype and result.dtype != dtype else result for result, dtype in zip(results, dtypes, strict=True)]
+                    raise UnsupportedError(
+                        "The file's Vulkan delegate mutates a buffer, and the format does not say which."
+                    )
+                results = [
+                    result.to(dtype) if dtype and result.dtype != dtype else result
+                    for result, dtype in zip(results, dtypes, strict=True)
+                ]
             else:
                 results = self._kernel(self.plan.operators[instruction.op_index], inputs, dtypes)
             values.update(zip(targets, results, strict=True))
@@ -214,11 +266,18 @@ def load_pte(path: str | os.PathLike[str]) -> Program:
         plan, examples = method.plan, [method.example(number) for number in method.plan.inputs]
         containers = plan.container_meta_type
         input_spec, output_spec = map(pytree.treespec_loads, (containers.encoded_inp_str, containers.encoded_out_str))
-        exported = retrace(method, dict(enumerate(method.weights.values())), [each for each, _ in examples], [axes for _, axes in examples])
+        exported = retrace(
+            method,
+            dict(enumerate(method.weights.values())),
+            [each for each, _ in examples],
+            [axes for _, axes in examples],
+        )
     except Error:
         raise
     except Exception as error:  # ExecuTorch's reader and the replay raise many kinds
-        raise FileError(f"Cannot read {os.fspath(path)} as an ExecuTorch program ({type(error).__name__}: {error}).") from error
+        raise FileError(
+            f"Cannot read {os.fspath(path)} as an ExecuTorch program ({type(error).__name__}: {error})."
+        ) from error
     precision = "fp16" if any(delegate.is_fp16 for delegate in method.delegates) else "fp32"
     saved = lower(exported, precision=precision, passes_before=["keep_undelegated_on_host"]).saved
     # Outputs that report mutated inputs and buffers come first, and are not the model's own.

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from executorch.backends.vulkan import custom_ops_lib
 from executorch.backends.vulkan.serialization import vulkan_graph_schema as schema
-from executorch.backends.vulkan.serialization.vulkan_graph_serialize import extract_vk_flatbuffer, flatbuffer_to_vk_graph
+from executorch.backends.vulkan.serialization.vulkan_graph_serialize import (
+    extract_vk_flatbuffer,
+    flatbuffer_to_vk_graph,
+)
 
 from vkdelegate.executorch.calls import call, tensor_from
 from vkdelegate.interpreter import find_operator
@@ -29,7 +32,14 @@ _FUSED: dict[str, Callable[..., Any]] = {
     "select_as_symint": lambda tensor, dim, index: tensor.select(dim, index).item(),
     **{
         name: getattr(custom_ops_lib, f"{name}_impl")
-        for name in ("apply_rotary_emb", "apply_rotary_emb_hf", "apply_rotary_emb_interleaved", "grid_priors", "rms_norm", "sdpa")
+        for name in (
+            "apply_rotary_emb",
+            "apply_rotary_emb_hf",
+            "apply_rotary_emb_interleaved",
+            "grid_priors",
+            "rms_norm",
+            "sdpa",
+        )
     },
 }
 
@@ -64,13 +74,17 @@ class VulkanChain:
         for number, entry in tensors.items():
             if entry.constant_id >= 0:
                 data = named_data[self._graph.constants[entry.constant_id].named_key] if 0 not in entry.dims else b""
-                self.weights[number] = tensor_from(data, entry.dims, _stored_dtype(entry.datatype)).to(self._dtype(number))
+                self.weights[number] = tensor_from(data, entry.dims, _stored_dtype(entry.datatype)).to(
+                    self._dtype(number)
+                )
 
     def _dtype(self, number: int) -> Any:
         """The type before ExecuTorch narrowed it for its shaders."""
         entry = self._entries[number]
         dtype = _stored_dtype(entry.datatype) if isinstance(entry, schema.VkTensor) else None
-        return torch.int64 if dtype is torch.int32 else torch.float32 if dtype is torch.float16 and self.is_fp16 else dtype
+        return (
+            torch.int64 if dtype is torch.int32 else torch.float32 if dtype is torch.float16 and self.is_fp16 else dtype
+        )
 
     def __call__(self, weights: Mapping[int, torch.Tensor], inputs: Sequence[Any]) -> list[Any]:
         values = {**weights, **dict(zip(self._graph.input_ids, inputs, strict=True))}
@@ -79,13 +93,20 @@ class VulkanChain:
             entry = self._entries[number]
             if isinstance(entry, schema.VkTensor | schema.SymInt):
                 return values[number]
-            return [read(item) for item in entry.items] if isinstance(entry, schema.ValueList) else next(iter(vars(entry).values()), None)
+            return (
+                [read(item) for item in entry.items]
+                if isinstance(entry, schema.ValueList)
+                else next(iter(vars(entry).values()), None)
+            )
 
         for step, operator in zip(self._graph.chain, self._operators, strict=True):
             *arguments, target = step.args
             targets = self._entries[target].items if isinstance(self._entries[target], schema.ValueList) else [target]
             if isinstance(operator, OpOverload):
-                named = {argument.name: read(number) for argument, number in zip(schema_of(operator).arguments, arguments, strict=True)}
+                named = {
+                    argument.name: read(number)
+                    for argument, number in zip(schema_of(operator).arguments, arguments, strict=True)
+                }
                 results = call(operator, named, [self._dtype(number) for number in targets])
             else:
                 results = operator(*map(read, arguments))

@@ -24,7 +24,7 @@ def _owner(node: fx.Node) -> fx.Node:
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
 
 
 @register_pass("anchor_strided_views")
@@ -41,6 +41,8 @@ class AnchorStridedViews(Rewrite):
     def rewrite(self, node: fx.Node) -> fx.Node:
         args, call = match(node, aten.as_strided.default), self.model.call
         owner = _owner(args["self"])
-        memory = call(node, aten.reshape.default, call(node, aten.permute.default, owner, _memory_order(example(owner))), [-1])
+        memory = call(
+            node, aten.reshape.default, call(node, aten.permute.default, owner, _memory_order(example(owner))), [-1]
+        )
         offset = example(args["self"]).storage_offset() if args["storage_offset"] is None else args["storage_offset"]
         return call(node, aten.as_strided.default, memory, args["size"], args["stride"], offset)

@@ -16,14 +16,19 @@ _REDUCTIONS = ("sum", "mean", "amax")
 
 def _bag(node: fx.Node) -> dict[str, Any]:
     is_result = node.target is operator.getitem and node.args[1] == 0
-    return match(node.args[0], aten._embedding_bag.default, aten._embedding_bag_forward_only.default) if is_result else {}
+    return (
+        match(node.args[0], aten._embedding_bag.default, aten._embedding_bag_forward_only.default) if is_result else {}
+    )
 
 
 @register_pass("expand_embedding_bag")
 class ExpandEmbeddingBag(Rewrite):
     def verify(self, node: fx.Node) -> bool:
         bag = _bag(node)
-        return bool(bag) and all(isinstance(example(bag[name]).numel(), int) and example(bag[name]).numel() for name in ("indices", "offsets"))
+        return bool(bag) and all(
+            isinstance(example(bag[name]).numel(), int) and example(bag[name]).numel()
+            for name in ("indices", "offsets")
+        )
 
     def rewrite(self, node: fx.Node) -> fx.Node:
         bag, call = _bag(node), functools.partial(self.model.call, node)

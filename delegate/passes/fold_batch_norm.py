@@ -29,7 +29,11 @@ class FoldBatchNorm(Rewrite):
         norm, layer = _parts(node)
         if not layer or layer.get("transposed") or len(norm["input"].users) > 1:
             return False
-        parameters = [layer["weight"], layer["bias"], *(norm[name] for name in ("weight", "bias", "running_mean", "running_var"))]
+        parameters = [
+            layer["weight"],
+            layer["bias"],
+            *(norm[name] for name in ("weight", "bias", "running_mean", "running_var")),
+        ]
         return (
             all(parameter is None or self.model.constant(parameter) is not None for parameter in parameters)
             and example(node).dim() == example(layer["weight"]).dim()  # so that the layer's outputs are the channels
@@ -46,5 +50,7 @@ class FoldBatchNorm(Rewrite):
         scale = value(norm["weight"], 1.0) * torch.rsqrt(value(norm["running_var"]) + norm["eps"])
         weight = value(layer["weight"])
         layer["weight"] = model.add_constant(weight * scale.view(-1, *[1] * (weight.dim() - 1)), layer["weight"].name)
-        layer["bias"] = model.add_constant((value(layer["bias"]) - value(norm["running_mean"])) * scale + value(norm["bias"]), node.name)
+        layer["bias"] = model.add_constant(
+            (value(layer["bias"]) - value(norm["running_mean"])) * scale + value(norm["bias"]), node.name
+        )
         return model.call(norm["input"], norm["input"].target, *layer.values())

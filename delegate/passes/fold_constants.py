@@ -24,7 +24,10 @@ def _is_pure(node: fx.Node) -> bool:
 def _bytes(tensors: Any) -> int | None:
     """None unless all are dense tensors of static shape."""
     leaves = pytree.tree_leaves(tensors)
-    if all(isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and isinstance(leaf.numel(), int) for leaf in leaves):
+    if all(
+        isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and isinstance(leaf.numel(), int)
+        for leaf in leaves
+    ):
         return sum(leaf.numel() * leaf.element_size() for leaf in leaves)
     return None
 
@@ -35,7 +38,10 @@ def _is_worth_folding(node: fx.Node) -> bool:
         return False
     # Folding a transposed weight would store a tied one twice, and the runtime transposes at load anyway.
     is_shared_view = node.target is torch.ops.aten.permute.default and len(node.all_input_nodes[0].users) > 1
-    return after <= _SMALL_BYTES or (after <= before and not is_shared_view)
+    is_quantized = any(
+        getattr(example(source), "dtype", None) in (torch.int8, torch.uint8) for source in node.all_input_nodes
+    )
+    return (after <= _SMALL_BYTES and not is_quantized) or (after <= before and not is_shared_view)
 
 
 @register_pass("fold_constants")
@@ -46,7 +52,11 @@ def fold_constants(model: Model) -> None:
         return tuples.get(node, model.constant(node))
 
     for node in list(model.graph.nodes):
-        if not _is_pure(node) or any(value_of(source) is None for source in node.all_input_nodes) or not _is_worth_folding(node):
+        if (
+            not _is_pure(node)
+            or any(value_of(source) is None for source in node.all_input_nodes)
+            or not _is_worth_folding(node)
+        ):
             continue
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
         # Views are folded as reshapes, since earlier passes drop the copies that made them legal.

@@ -18,7 +18,11 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def _contents(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return (
+        tensor.dtype,
+        tensor.shape,
+        tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes(),
+    )
 
 
 @register_pass("merge_duplicates")
@@ -26,7 +30,11 @@ def merge_duplicates(model: Model) -> None:
     seen: dict[Any, fx.Node] = {}
     for node in list(model.graph.nodes):
         key: tuple[Any, ...]
-        if (tensor := model.constant(node)) is not None and 0 < tensor.numel() <= _SMALL_ELEMENTS and "weight_name" not in node.meta:
+        if (
+            (tensor := model.constant(node)) is not None
+            and 0 < tensor.numel() <= _SMALL_ELEMENTS
+            and "weight_name" not in node.meta
+        ):
             key = _contents(tensor.clone(memory_format=torch.contiguous_format))
         elif node.op == "call_function" and node.users and _is_repeatable(node):
             key = (node.target, repr((node.args, node.kwargs)))  # repr tells 1 from 1.0, and names each node

@@ -19,7 +19,10 @@ def _is_mergeable(model: Model, node: fx.Node) -> bool:
         and model.constant(args["weight"]) is not None
         and example(args["weight"]).dim() == 2
         and len(args["weight"].users) == 1  # a shared weight would be stored twice
-        and (args["bias"] is None or (model.constant(args["bias"]) is not None and example(args["bias"]).shape == example(node).shape[-1:]))
+        and (
+            args["bias"] is None
+            or (model.constant(args["bias"]) is not None and example(args["bias"]).shape == example(node).shape[-1:])
+        )
     )
 
 
@@ -29,7 +32,11 @@ def _is_gated(layers: list[fx.Node]) -> bool:
         return False
     for gate, other in (layers, layers[::-1]):
         (product, *more) = other.users
-        if not more and match(product, aten.mul.Tensor) and any(gate in factor.all_input_nodes for factor in product.all_input_nodes):
+        if (
+            not more
+            and match(product, aten.mul.Tensor)
+            and any(gate in factor.all_input_nodes for factor in product.all_input_nodes)
+        ):
             return True
     return False
 
@@ -37,12 +44,17 @@ def _is_gated(layers: list[fx.Node]) -> bool:
 def _merge(model: Model, layers: list[fx.Node]) -> None:
     first, arguments = layers[0], [match(layer, _LINEAR) for layer in layers]
     weights = [model.tensors[args["weight"]] for args in arguments]
-    biases = [model.tensors[args["bias"]] if args["bias"] else weight.new_zeros(len(weight)) for args, weight in zip(arguments, weights, strict=True)]
+    biases = [
+        model.tensors[args["bias"]] if args["bias"] else weight.new_zeros(len(weight))
+        for args, weight in zip(arguments, weights, strict=True)
+    ]
     # A gate's two halves alternate, so that the product's epilogue has both at hand.
     gated = _is_gated(layers)
 
     def joined(parts: list[torch.Tensor], name: str) -> fx.Node:
-        return model.add_constant(torch.stack(parts, 1).flatten(0, 1) if gated else torch.cat(parts), f"{first.name}_{name}")
+        return model.add_constant(
+            torch.stack(parts, 1).flatten(0, 1) if gated else torch.cat(parts), f"{first.name}_{name}"
+        )
 
     bias = joined(biases, "bias") if any(args["bias"] for args in arguments) else None
     merged = model.call(first, _LINEAR, arguments[0]["input"], joined(weights, "weight"), bias)

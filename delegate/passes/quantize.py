@@ -23,7 +23,11 @@ def _row_order(weight: fx.Node, user: fx.Node) -> tuple[int, ...] | None:
         return (0, 1)
     if match(user, *_CONVOLUTIONS).get("weight") is weight:
         return (0, *range(2, weight.meta["val"].dim()), 1)
-    return (1, 0) if match(user, aten.mm.default, aten.addmm.default, aten.matmul.default) and user.args[-1] is weight else None
+    return (
+        (1, 0)
+        if match(user, aten.mm.default, aten.addmm.default, aten.matmul.default) and user.args[-1] is weight
+        else None
+    )
 
 
 def _int8(rows: torch.Tensor) -> list[torch.Tensor]:
@@ -33,7 +37,7 @@ def _int8(rows: torch.Tensor) -> list[torch.Tensor]:
 
 def _int4(rows: torch.Tensor) -> list[torch.Tensor]:
     """Each group's 16 levels start at its range, and are then refitted by least squares to the codes that they gave."""
-    groups = rows.unflatten(1, (-1, GROUP))
+    groups: torch.Tensor = rows.unflatten(1, (-1, GROUP))
     offset = groups.amin(2, keepdim=True)
     scale = (groups.amax(2, keepdim=True) - offset) / 15
 
@@ -57,7 +61,13 @@ def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
 def _quantize(model: Model, bits: int) -> None:
     for weight in list(model.tensors):
         tensor, orders = model.constant(weight), {_row_order(weight, user) for user in weight.users}
-        if tensor is None or not tensor.is_floating_point() or len(orders) != 1 or (order := orders.pop()) is None or len(order) != tensor.dim():
+        if (
+            tensor is None
+            or not tensor.is_floating_point()
+            or len(orders) != 1
+            or (order := orders.pop()) is None
+            or len(order) != tensor.dim()
+        ):
             continue
         moved = tensor.permute(order)
         rows = moved.flatten(1)

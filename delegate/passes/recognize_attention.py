@@ -38,7 +38,11 @@ def _parts(node: fx.Node) -> _Parts | None:
             return None
         masking.append(scores)
         scores = scores.args[0]
-    while (scaled := _only_use(scores, aten.mul.Tensor, aten.div.Tensor)) and isinstance(scaled["other"], int | float) and scaled["other"]:
+    while (
+        (scaled := _only_use(scores, aten.mul.Tensor, aten.div.Tensor))
+        and isinstance(scaled["other"], int | float)
+        and scaled["other"]
+    ):
         scale *= scaled["other"] if scores.target is aten.mul.Tensor else 1 / scaled["other"]
         scores = scaled["self"]
     if not _only_use(scores, *_PRODUCTS) or not same_size(example(scores).shape, example(softmax["self"]).shape):
@@ -46,10 +50,16 @@ def _parts(node: fx.Node) -> _Parts | None:
     operands: list[Any] = [*scores.args, node.args[1]]
     result = example(node)
     fits = all(
-        example(operand).dim() == result.dim() >= 3 and same_size(example(operand).shape[:-2], result.shape[:-2]) and example(operand).dtype == result.dtype
+        example(operand).dim() == result.dim() >= 3
+        and same_size(example(operand).shape[:-2], result.shape[:-2])
+        and example(operand).dtype == result.dtype
         for operand in [*operands, softmax["self"]]
     )
-    return _Parts(*operands, scale, masking) if fits and isinstance(example(operands[0]).shape[-1], int) else None
+    return (
+        _Parts(operands[0], operands[1], operands[2], scale, masking)
+        if fits and isinstance(example(operands[0]).shape[-1], int)
+        else None
+    )
 
 
 @register_pass("recognize_attention")
@@ -63,6 +73,12 @@ class RecognizeAttention(Rewrite):
         mask = call(node, aten.zeros.default, [1, 1], dtype=example(node).dtype) if parts.masking else None
         for step in reversed(parts.masking):
             filler = call(node, aten.scalar_tensor.default, float("-inf"), dtype=example(node).dtype)
-            mask = call(node, aten.add.Tensor, mask, step.args[1]) if step.target is aten.add.Tensor else call(node, aten.where.self, step.args[1], filler, mask)
+            mask = (
+                call(node, aten.add.Tensor, mask, step.args[1])
+                if step.target is aten.add.Tensor
+                else call(node, aten.where.self, step.args[1], filler, mask)
+            )
         key = call(node, aten.permute.default, parts.transposed_key, [*range(rank - 2), rank - 1, rank - 2])
-        return call(node, aten.scaled_dot_product_attention.default, parts.query, key, parts.value, mask, scale=parts.scale)
+        return call(
+            node, aten.scaled_dot_product_attention.default, parts.query, key, parts.value, mask, scale=parts.scale
+        )

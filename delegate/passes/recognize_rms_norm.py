@@ -16,11 +16,18 @@ def _parts(node: fx.Node) -> tuple[fx.Node, float] | None:
         shifted = match(match(scale, aten.rsqrt.default).get("self"), aten.add.Tensor, aten.add.Scalar)
         mean = match(shifted.get("self"), aten.mean.dim)
         power, product = (match(mean.get("self"), operator) for operator in (aten.pow.Tensor_Scalar, aten.mul.Tensor))
-        is_square = (power.get("self") is value and power["exponent"] == 2) or product.get("self") is value is product.get("other")
+        is_square = (power.get("self") is value and power["exponent"] == 2) or product.get(
+            "self"
+        ) is value is product.get("other")
         if is_square and isinstance(value, fx.Node) and isinstance(shifted["other"], float) and shifted["alpha"] == 1:
             tensor: Any = example(value)
             over_last = tensor.dim() > 0 and list(mean["dim"] or ()) in ([-1], [tensor.dim() - 1])
-            if over_last and mean["keepdim"] and tensor.dtype == example(node).dtype == torch.float32 and isinstance(tensor.shape[-1], int):
+            if (
+                over_last
+                and mean["keepdim"]
+                and tensor.dtype == example(node).dtype == torch.float32
+                and isinstance(tensor.shape[-1], int)
+            ):
                 return value, shifted["other"]
     return None
 

@@ -143,7 +143,10 @@ def _describe(index: int, handle: Any) -> Adapter | None:
     max_threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     subgroup_size, can_require = 1, False
     operations = vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT | vk.VK_SUBGROUP_FEATURE_VOTE_BIT
-    if version_1_1.subgroupSupportedOperations & operations == operations and {"subgroupSizeControl", "computeFullSubgroups"} <= features:
+    if (
+        version_1_1.subgroupSupportedOperations & operations == operations
+        and {"subgroupSizeControl", "computeFullSubgroups"} <= features
+    ):
         control = _properties(handle, vk.VkPhysicalDeviceSubgroupSizeControlProperties())
         can_require = bool(control.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
         # Without a required size, full subgroups have the device's default size.
@@ -152,7 +155,9 @@ def _describe(index: int, handle: Any) -> Adapter | None:
             subgroup_size = max(control.minSubgroupSize, min(32, control.maxSubgroupSize))
             max_threads = min(max_threads, subgroup_size * control.maxComputeWorkgroupSubgroups)
 
-    has_matrices = subgroup_size > 1 and {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModelDeviceScope"} <= features
+    has_matrices = (
+        subgroup_size > 1 and {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModelDeviceScope"} <= features
+    )
     capabilities = Capabilities(
         name=text(properties.deviceName),
         kind=kind,
@@ -163,7 +168,8 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         max_threads=1 << max_threads.bit_length() - 1,
         max_allocation=version_1_1.maxMemoryAllocationSize,
         compute_units=_compute_units(handle, available, kind),
-        cuts_loops_short=version_1_2.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE and properties.driverVersion < vk.VK_MAKE_VERSION(26, 2, 0),
+        cuts_loops_short=version_1_2.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE
+        and properties.driverVersion < vk.VK_MAKE_VERSION(26, 2, 0),
         matrix_shape=_matrix_shape(handle) if has_matrices else None,
         features=frozenset(features),
     )

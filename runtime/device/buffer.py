@@ -36,7 +36,9 @@ class Buffer:
                 f"{device.capabilities.max_allocation:,} in one allocation."
             )
         with vulkan_errors(f"create a buffer of {size:,} bytes"):
-            handle = self.handle = vk.vkCreateBuffer(device.handle, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None)
+            handle = self.handle = vk.vkCreateBuffer(
+                device.handle, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None
+            )
             device.on_collect(self, lambda: vk.vkDestroyBuffer(device.handle, handle, None))
             allocation = self._allocate(device, memory)
             device.on_collect(self, lambda: vk.vkFreeMemory(device.handle, allocation, None))

@@ -100,7 +100,9 @@ class Commands:
         if self in _in_flight:
             self._device.check_process()
             device = self._device.handle
-            while (result := _lib.vkWaitForFences(device, 1, self._fences, 1, _WAIT_SLICE_NANOSECONDS)) == vk.VK_TIMEOUT:
+            while (
+                result := _lib.vkWaitForFences(device, 1, self._fences, 1, _WAIT_SLICE_NANOSECONDS)
+            ) == vk.VK_TIMEOUT:
                 pass
             _in_flight.discard(self)
             check(result, "finish the work")

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from vkdelegate.runtime.device.adapter import Adapter, choose_adapter
@@ -36,7 +36,9 @@ class Device:
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.queue_family, pQueuePriorities=[1.0])
         features = adapter.feature_chain()
         info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=adapter.extensions or None)
-        push_constants = vk.VkPushConstantRange(vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, self.capabilities.push_constant_bytes)
+        push_constants = vk.VkPushConstantRange(
+            vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, self.capabilities.push_constant_bytes
+        )
         layout = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push_constants])
         with vulkan_errors(f"open {self.capabilities.name}"):
             self.handle = vk.vkCreateDevice(adapter.handle, chain(info, features[0]), None)
@@ -75,9 +77,13 @@ class Device:
         saved = cache.get("pipeline", key) or b""
         cache_info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=vk.ffi.from_buffer(saved))
         pipeline_cache = vk.vkCreatePipelineCache(self.handle, cache_info, None)
-        module = vk.vkCreateShaderModule(self.handle, vk.VkShaderModuleCreateInfo(codeSize=len(spirv), pCode=spirv), None)
+        module = vk.vkCreateShaderModule(
+            self.handle, vk.VkShaderModuleCreateInfo(codeSize=len(spirv), pCode=spirv), None
+        )
         try:
-            stage = vk.VkPipelineShaderStageCreateInfo(stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main")
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main"
+            )
             size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo()
             size.requiredSubgroupSize = self.adapter.capabilities.subgroup_size
             if self.capabilities.subgroup_size > 1:

@@ -7,7 +7,17 @@ import numpy as np
 
 from vkdelegate.runtime.graph.dtypes import DEVICE_DTYPES
 from vkdelegate.runtime.graph.expr import TRUE, Expr, below, constant, in_range, number, rewrite
-from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Shape, Size, clamp, flatten, limits, product, typical, unflatten
+from vkdelegate.runtime.graph.index import (
+    MAX_ELEMENTS,
+    Shape,
+    Size,
+    clamp,
+    flatten,
+    limits,
+    product,
+    typical,
+    unflatten,
+)
 from vkdelegate.runtime.graph.values import (
     Constant,
     Contraction,
@@ -79,7 +89,12 @@ class ComputeGraph:
         """Give states their new contents, after everything else has read the old ones. Call it last."""
         # A write that nothing reads goes last, where it can be in place however many have read the old contents.
         read = {source for value in self.values for source in value.sources}.union(self.outputs)
-        late = dict.fromkeys(part for value in changes.values() if isinstance(value, Scatter) and value not in read for part in (value.base, value))
+        late = dict.fromkeys(
+            part
+            for value in changes.values()
+            if isinstance(value, Scatter) and value not in read
+            for part in (value.base, value)
+        )
         self.values = [value for value in self.values if value not in late] + list(late)
         self.origin = ("state update", "")
         finals = {
@@ -97,7 +112,9 @@ class ComputeGraph:
         """That `size` is at least `least` and fits in 32 bits, which the proofs that reads are in range rely on."""
         low, high = limits(size)
         if low < least or high > MAX_ELEMENTS:
-            require(not isinstance(size, int), "a size is negative" if low < 0 == least else "it needs indices past 2**31")
+            require(
+                not isinstance(size, int), "a size is negative" if low < 0 == least else "it needs indices past 2**31"
+            )
             self.ranges.add((size, least))
 
     def map(self, shape: Sequence[Size], element: Callable[[Shape], Expr], *, must_store: bool = False) -> Map:
@@ -113,7 +130,12 @@ class ComputeGraph:
         return self.map(shape, lambda _: number(value, dtype))
 
     def cast(self, value: Value, dtype: str) -> Value:
-        return value if value.dtype == dtype else self.map(value.shape, lambda index: value.unchecked(index).to(dtype))
+        if value.dtype == dtype:
+            return value
+        result = self.map(value.shape, lambda index: value.unchecked(index).to(dtype))
+        if isinstance(value, Constant):
+            self.shared["before cast", result] = value
+        return result
 
     def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
         if tuple(shape) == value.shape:
@@ -127,6 +149,8 @@ class ComputeGraph:
         if list(axes) == sorted(axes):
             return value
         shape = tuple(value.shape[axis] for axis in axes)
+        if weight := self.shared.get(("before cast", value)):
+            return self.cast(self.permute(weight, axes), value.dtype)
         if isinstance(value, Constant):  # packed at load, so that kernels read it in order
             order = tuple(value.axes[axis] for axis in axes)
             return self.add(Constant(shape, value.dtype, value.name, value.array, order))
@@ -139,15 +163,24 @@ class ComputeGraph:
         for size, wanted in zip(value.shape, shape[skipped:], strict=True):
             if size != 1:
                 self.assume_equal(size, wanted)
-        return value.unchecked([0 if size == 1 else part for size, part in zip(value.shape, index[skipped:], strict=True)])
+        return value.unchecked(
+            [0 if size == 1 else part for size, part in zip(value.shape, index[skipped:], strict=True)]
+        )
 
     def pad(self, value: Value, before: Sequence[int], shape: Sequence[Size]) -> Value:
         """`value` among zeros, in memory in this order. A weight is padded at load."""
         if isinstance(value, Constant):
-            widths = [(start, typical(size - old) - start) for start, size, old in zip(before, shape, value.shape, strict=True)]
+            widths = [
+                (start, typical(size - old) - start)
+                for start, size, old in zip(before, shape, value.shape, strict=True)
+            ]
             array, name = np.pad(value.array.transpose(value.axes), widths), repr((value.name, value.axes, widths))
             return self.add(Constant(tuple(shape), value.dtype, name, array, tuple(range(value.rank))))
-        return self.map(shape, lambda i: value.get([part - start for part, start in zip(i, before, strict=True)], 0), must_store=True)
+        return self.map(
+            shape,
+            lambda i: value.get([part - start for part, start in zip(i, before, strict=True)], 0),
+            must_store=True,
+        )
 
     def expand(self, value: Value, shape: Sequence[Size]) -> Value:
         if tuple(shape) == value.shape:
@@ -159,7 +192,9 @@ class ComputeGraph:
         shape = source.shape if per_element else source.shape[:-1]
         return self.add(RowProgram(shape, result.dtype, source, tuple(stages), result))
 
-    def contract(self, left: Value, right: Value, *, is_convolution: bool = False, norm: RmsNorm | None = None) -> Value:
+    def contract(
+        self, left: Value, right: Value, *, is_convolution: bool = False, norm: RmsNorm | None = None
+    ) -> Value:
         """[batch, m, k] and [batch, n, k] to float32 [batch, m, n]."""
         (batch, rows, depth), (right_batch, columns, right_depth) = left.shape, right.shape
         self.assume_equal(batch, right_batch)
@@ -169,9 +204,17 @@ class ComputeGraph:
         return self.add(Contraction((batch, rows, columns), "float32", left, right, is_convolution, norm))
 
     def kernel(
-        self, source: str, inputs: Sequence[Value], shape: Sequence[Size], dtype: str, *, groups: Size, threads: int = 128, sizes: Sequence[Size] = ()
+        self,
+        source: str,
+        inputs: Sequence[Value],
+        shape: Sequence[Size],
+        dtype: str,
+        *,
+        groups: Size,
+        threads: int = 128,
+        sizes: Sequence[Size] = (),
     ) -> Value:
-        """The result of Slang `source`, which defines `void run(int group, int thread)` and must write every element."""
+        """The result of Slang `source`, which defines `void run(int group, int thread)` and writes every element."""
         return self.add(Custom(tuple(shape), dtype, source, tuple(inputs), tuple(sizes), groups, threads))
 
     def scatter(

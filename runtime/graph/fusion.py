@@ -174,7 +174,9 @@ class Fusion:
                 if len(cost.pointers) > pointers:
                     worst = max(lazy, key=lambda source: len(self._costs[source].pointers), default=None)
                 else:
-                    worst = max(lazy, key=lambda source: self._costs[source].size + self._costs[source].depth, default=None)
+                    worst = max(
+                        lazy, key=lambda source: self._costs[source].size + self._costs[source].depth, default=None
+                    )
                 if worst is None or (not isinstance(value, Map) and len(cost.pointers) <= pointers):
                     break
                 self.stored.add(worst)
@@ -194,7 +196,9 @@ class Fusion:
         return self._expanded[key]
 
     def inline(self, body: Expr, bound: dict[Atom, Size]) -> Expr:
-        return rewrite(body, bound, lambda node: self.expand(node.detail, node.indices) if node.kind == "read" else node)
+        return rewrite(
+            body, bound, lambda node: self.expand(node.detail, node.indices) if node.kind == "read" else node
+        )
 
     def offset(self, value: Value, index: Sequence[Size]) -> Size:
         order = self.order[value]
@@ -204,10 +208,15 @@ class Fusion:
         return index_in_order(offset, value.shape, self.order[value])
 
     def strides(self, value: Value) -> list[int]:
-        """How far apart neighbours along each axis lie, in the largest stored value that `value` reads."""
-        index = coordinates(value.shape)
-        body = self.compute(value, index) if value not in self.order and isinstance(value, Map) else None
-        reads = _reads(body) if body is not None else [value.unchecked(index)]
+        """How far apart in memory neighbours along each axis lie."""
+        return self._strides(value, self.expand(value, coordinates(value.shape)))
+
+    def read_strides(self, value: Value) -> list[int]:
+        """The same for what a Map reads, whether or not the Map is stored."""
+        return self._strides(value, self.compute(value, coordinates(value.shape)))
+
+    def _strides(self, value: Value, body: Expr) -> list[int]:
+        index, reads = coordinates(value.shape), _reads(body)
         if not reads:
             return [0] * value.rank
         main = max(reads, key=lambda read: (not isinstance(read.detail, Constant), typical(read.detail.numel)))
@@ -222,7 +231,7 @@ class Fusion:
         if isinstance(value, Scatter):
             return self.order[value.base]
         if isinstance(value, Map) and not value.must_store and value not in self._results:
-            strides = self.strides(value)
+            strides = self.read_strides(value)
         elif isinstance(value, RowProgram) and value.rank < value.source.rank:
             strides = self.strides(value.source)
         else:
@@ -315,4 +324,6 @@ def _reads(body: Expr) -> list[Expr]:
 def _sample(offset: Size, raised: Size) -> int:
     """`offset` with the coordinate `raised` at 1, the others at 0, and sizes as in the example."""
     ones = leaves(raised)
-    return typical(substitute(offset, lambda leaf: max(2, leaf.hint) if isinstance(leaf, Symbol) else int(leaf in ones)))
+    return typical(
+        substitute(offset, lambda leaf: max(2, leaf.hint) if isinstance(leaf, Symbol) else int(leaf in ones))
+    )

@@ -293,8 +293,8 @@ def _floor_divide(value: Size, divisor: Size) -> Size:
 
     # (x // a + q) // b == (x + a*q) // (a*b), kept in one form so that equal quotients cancel.
     if isinstance(rest, Index) and len([atoms for atoms in rest.terms if atoms]) == 1:
-        (inner, *others), count = next((atoms, count) for atoms, count in rest.terms.items() if atoms)
-        if isinstance(inner, Operation) and inner.name == "//" and count == 1 and not others:
+        (inner, *others), multiple = next(term for term in rest.terms.items() if term[0])
+        if isinstance(inner, Operation) and inner.name == "//" and multiple == 1 and not others:
             return whole + (inner.left + inner.right * (rest - inner.index)) // (inner.right * divisor)
 
     if all(leaf.is_size for leaf in leaves(rest)):

@@ -116,7 +116,7 @@ def statistic(stage: int, dtype: str) -> Expr:
 
 @dataclass(eq=False, repr=False)
 class RowProgram(Value):
-    """Reductions over the last axis of `source`, then `result`: for each element, or once a row if that axis is gone."""
+    """Reductions over the last axis of `source`, then `result`: for each element, or once a row without that axis."""
 
     source: Value
     stages: tuple[Stage, ...]

@@ -40,14 +40,22 @@ class AttentionTile:
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         features, value_features = self.padded_features(problem)
-        key_line, value_line = ((count // chunk_elements(problem.cooperative) + 1) * CHUNK_BYTES for count in (features, value_features))
-        weights = 4 * (max(self.keys, value_features) + 8) + 2 * (self.keys + 8) if problem.cooperative else 4 * (self.keys + 4)
+        key_line, value_line = (
+            (count // chunk_elements(problem.cooperative) + 1) * CHUNK_BYTES for count in (features, value_features)
+        )
+        weights = (
+            4 * (max(self.keys, value_features) + 8) + 2 * (self.keys + 8)
+            if problem.cooperative
+            else 4 * (self.keys + 4)
+        )
         return self.queries * (key_line + weights) + self.keys * max(key_line, value_line) + 4 * self.threads + 16
 
 
 def attention_candidates(problem: AttentionProblem, device: Capabilities) -> list[AttentionTile]:
     found = []
-    for queries, keys, threads, row_threads in itertools.product((8, 16, 32, 64), (16, 32, 64, 128), (64, 128, 256, 512), (4, 8, 16)):
+    for queries, keys, threads, row_threads in itertools.product(
+        (8, 16, 32, 64), (16, 32, 64, 128), (64, 128, 256, 512), (4, 8, 16)
+    ):
         tile = AttentionTile(queries, keys, threads, row_threads)
         features, value_features = tile.padded_features(problem)
         if (
@@ -85,18 +93,29 @@ ATTENTION_COSTS = {
 }
 
 
-def estimate_attention(problem: AttentionProblem, tile: AttentionTile, device: Capabilities, costs: AttentionCosts | None = None) -> float:
+def estimate_attention(
+    problem: AttentionProblem, tile: AttentionTile, device: Capabilities, costs: AttentionCosts | None = None
+) -> float:
     """Microseconds."""
     costs, (key_features, value_features) = costs or ATTENTION_COSTS[problem.cooperative], tile.padded_features(problem)
     elements, queries = tile.keys * (key_features + value_features), tile.queries * tile.row_threads / tile.threads
     per_unit = math.ceil(problem.heads * math.ceil(problem.queries / tile.queries) / device.compute_units)
     steps = math.ceil(problem.keys / tile.keys)
-    reads = tile.queries * (key_features * tile.row_threads + tile.keys * tile.row_threads) + elements * tile.threads / tile.row_threads
+    reads = (
+        tile.queries * (key_features * tile.row_threads + tile.keys * tile.row_threads)
+        + elements * tile.threads / tile.row_threads
+    )
     work = (costs.product * elements * tile.queries + costs.load * elements + costs.shared_read * reads) / 1e6
     work += (costs.softmax * queries * tile.threads + costs.score * tile.queries * tile.keys) / 1e3
-    registers = costs.base_registers + (tile.queries * (2 * tile.keys + value_features) + 4 * elements / chunk_elements(problem.cooperative)) / tile.threads
+    registers = (
+        costs.base_registers
+        + (tile.queries * (2 * tile.keys + value_features) + 4 * elements / chunk_elements(problem.cooperative))
+        / tile.threads
+    )
     resident = resident_groups(tile.threads, registers, tile.shared_bytes(problem) / costs.shared_per_unit, device)
-    wait = max(1.0, per_unit / resident) * ((steps + 1) * costs.step_wait + steps * work * max(1.0, costs.busy_threads / tile.threads))
+    wait = max(1.0, per_unit / resident) * (
+        (steps + 1) * costs.step_wait + steps * work * max(1.0, costs.busy_threads / tile.threads)
+    )
     return costs.launch + joined(per_unit * steps * work, wait, costs.overlap, registers)
 
 
@@ -120,7 +139,9 @@ def attention_kernel(job: Job, problem: AttentionProblem, tile: AttentionTile) -
     ):
         with writer.function(f"uint4 load{name}(int head, int line, int chunk)", width) as function:
             index = (*head, coordinate("line", lines), coordinate("chunk", count // width) * width + function.lane)
-            function.after(f"return {function.chunk(read_operand(job, operand, index), 'float16' if cooperative else 'float32')};")
+            function.after(
+                f"return {function.chunk(read_operand(job, operand, index), 'float16' if cooperative else 'float32')};"
+            )
     query, key = coordinate("query", query_tiles * tile.queries), coordinate("key", steps * tile.keys)
     with writer.function("float bias(int head, int query, int key)") as function:
         bias = job.read(attention.bias, (*head, query, key)) if attention.bias else constant(0, "float32")

@@ -53,17 +53,31 @@ class Family(Generic[Problem, Tile]):
 AnyFamily = Family[Any, Any]
 _GEMM = Family(tiles.Problem, tiles.Tile, tiles.candidates, tiles.estimate, contractions.gemm_kernel)
 _ATTENTION = Family(
-    attention.AttentionProblem, attention.AttentionTile, attention.attention_candidates, attention.estimate_attention, attention.attention_kernel
+    attention.AttentionProblem,
+    attention.AttentionTile,
+    attention.attention_candidates,
+    attention.estimate_attention,
+    attention.attention_kernel,
 )
 
 
-_GEMV = Family(tiles.Problem, decoding.VectorTile, decoding.vector_candidates, decoding.estimate_vector, decoding.gemv_kernel)
-_DECODE = Family(attention.AttentionProblem, decoding.DecodeTile, decoding.decode_candidates, decoding.estimate_decode, decoding.decode_kernel)
+_GEMV = Family(
+    tiles.Problem, decoding.VectorTile, decoding.vector_candidates, decoding.estimate_vector, decoding.gemv_kernel
+)
+_DECODE = Family(
+    attention.AttentionProblem,
+    decoding.DecodeTile,
+    decoding.decode_candidates,
+    decoding.estimate_decode,
+    decoding.decode_kernel,
+)
 
 
 @functools.cache
 def _source_hash() -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(Path(str(module.__file__)).read_bytes() for module in (attention, decoding, tiles)))
+    return xxhash.xxh3_64_hexdigest(
+        b"".join(Path(str(module.__file__)).read_bytes() for module in (attention, decoding, tiles))
+    )
 
 
 def _tile_key(tile_type: type, problem: object, device: Capabilities) -> bytes:
@@ -98,7 +112,8 @@ class Choice:
 
     job: Job
     kernels: dict[tuple[AnyFamily | None, Any], Kernel]
-    # For a tiled job: the family for few rows, the family for many, and the problem's sizes, of which the second is rows.
+    # For a tiled job: the family for few rows, the family for many, and the problem's sizes, of which the second is
+    # rows.
     families: tuple[AnyFamily, ...] = ()
     sizes: Shape = ()
     cooperative: bool = False
@@ -147,5 +162,10 @@ def choose(job: Job) -> Choice:
         return _tiled(job, (_GEMV, _GEMM), (*form.shape, form.left.shape[-1]), form.sources)
     if isinstance(form, Attention):
         batches, heads, queries, value_features = form.shape
-        return _tiled(job, (_DECODE, _ATTENTION), (batches * heads, queries, *form.key.shape[2:], value_features), form.sources[:3])
+        return _tiled(
+            job,
+            (_DECODE, _ATTENTION),
+            (batches * heads, queries, *form.key.shape[2:], value_features),
+            form.sources[:3],
+        )
     return Choice(job, {(None, None): _UNTILED[type(form)](job)})

@@ -1,9 +1,9 @@
 """Kernels for contractions: see gemm.slang."""
 
 from vkdelegate.runtime.graph.expr import Expr, below, guard, in_range, slot
-from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, coordinate, typical, unflatten
+from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, coordinate, unflatten
 from vkdelegate.runtime.graph.values import Contraction, Value
-from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter, default_threads, power_of_two_above
+from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter
 from vkdelegate.runtime.kernels.storage import Storage
 from vkdelegate.runtime.kernels.tiles import Problem, Tile, chunk_elements
 
@@ -29,13 +29,18 @@ def define_write(job: Job, writer: KernelWriter, signature: str, place: Shape, c
     with writer.function(signature, count // together) as function:
         column = run * count + function.lane * together
         sums = [slot(f"sums[lane * {together} + {neighbour}]", "float32") for neighbour in range(together)]
-        job.write(function, (batch, row, column), sums, below(row, job.form.shape[1]) & below(column, job.form.shape[2]))
+        job.write(
+            function, (batch, row, column), sums, below(row, job.form.shape[1]) & below(column, job.form.shape[2])
+        )
 
 
 def define_split_memory(writer: KernelWriter, tiles: Size, splits: int, floats: int) -> dict[str, int | str]:
     """Where workgroups that share a tile leave `floats` sums each and count their arrivals. Returns the constants."""
     if splits > 1:
-        partial_sums, arrivals = Storage("arena", "float32", tiles * splits * floats), Storage("counters", "int32", tiles)
+        partial_sums, arrivals = (
+            Storage("arena", "float32", tiles * splits * floats),
+            Storage("counters", "int32", tiles),
+        )
         writer.define(f"Memory partialSums() {{ return {writer.pointer(partial_sums, writes=True)}; }}")
         writer.define(f"Memory arrivals() {{ return {writer.pointer(arrivals, writes=True)}; }}")
     return {"SPLITS": splits, "USES_MEMORY_MODEL": splits > 1}
@@ -62,7 +67,10 @@ def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
 
     batch, constants = coordinate("batch", batches), dict[str, int | str](fragment_constants(job, cooperative))
     chunk = coordinate("step", steps * tile.splits) * tile.chunks + coordinate("chunk", tile.chunks)
-    for side, operand, lines in (("Left", product.left, row_tiles * tile.rows), ("Right", product.right, column_tiles * tile.columns)):
+    for side, operand, lines in (
+        ("Left", product.left, row_tiles * tile.rows),
+        ("Right", product.right, column_tiles * tile.columns),
+    ):
         with writer.function(f"uint4 load{side}(int batch, int line, int step, int chunk)", width) as function:
             element = read_operand(job, operand, (batch, coordinate("line", lines), chunk * width + function.lane))
             function.after(f"return {function.chunk(element, 'float16' if cooperative else 'float32')};")

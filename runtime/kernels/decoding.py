@@ -35,7 +35,8 @@ def vector_candidates(problem: Problem, device: Capabilities) -> list[VectorTile
     return [
         VectorTile(columns, depth_threads, threads)
         for columns, depth_threads, threads in itertools.product((2, 4, 8), (1, 4, 8, 16, 32, 64, 128, 256), (128, 256))
-        if min(most, 8) // 2 <= depth_threads <= min(threads, most) and device.subgroup_size <= threads <= device.max_threads
+        if min(most, 8) // 2 <= depth_threads <= min(threads, most)
+        and device.subgroup_size <= threads <= device.max_threads
     ]
 
 
@@ -65,20 +66,29 @@ def gemv_kernel(job: Job, problem: Problem, tile: VectorTile) -> Kernel:
     writer.integer("stepCount()", steps)
     batch, chunk = coordinate("batch", batches), coordinate("chunk", steps * unroll * tile.depth_threads)
     operands = [("Left", contraction.left, rows), ("Right", contraction.right, runs * tile.columns)]
-    constants: dict[str, int | str] = {"WIDTH": _WIDTH, "COLUMNS": tile.columns, "DEPTH_THREADS": tile.depth_threads, "UNROLL": unroll}
+    constants: dict[str, int | str] = {
+        "WIDTH": _WIDTH,
+        "COLUMNS": tile.columns,
+        "DEPTH_THREADS": tile.depth_threads,
+        "UNROLL": unroll,
+    }
     constants["NORMALIZES"] = bool(contraction.norm)
     if norm := contraction.norm:
         operands.append(("Normalized", norm.rows, rows))
         constants |= {"EPSILON": literal(norm.epsilon, "float32"), "DEPTH": problem.depth}
     for name, operand, lines in operands:
-        with writer.function(f"void load{name}(int batch, int line, int chunk, out float values[WIDTH])", _WIDTH) as function:
+        with writer.function(
+            f"void load{name}(int batch, int line, int chunk, out float values[WIDTH])", _WIDTH
+        ) as function:
             index = (batch, coordinate("line", lines), chunk * _WIDTH + function.lane)
             # Before its norm a residual stream may not fit in a half.
             function.each(f"values[lane] = {function.value(read_operand(job, operand, index, may_be_half=not norm))};")
     signature = "void write(int batch, int row, int run, float sums[COLUMNS])"
     define_write(job, writer, signature, (batch, coordinate("row", rows), coordinate("run", runs)), tile.columns)
     name, flops = f"gemv {rows}x{columns}x{depth} [{tile}]", 2 * contraction.numel * depth
-    return writer.finish(name, "gemv.slang", threads=tile.threads, groups=groups, constants=constants, uses_subgroups=True, flops=flops)
+    return writer.finish(
+        name, "gemv.slang", threads=tile.threads, groups=groups, constants=constants, uses_subgroups=True, flops=flops
+    )
 
 
 @dataclass(frozen=True)
@@ -122,14 +132,23 @@ def decode_kernel(job: Job, problem: AttentionProblem, tile: DecodeTile) -> Kern
     rows, keys = product(attention.shape[:3]), attention.key.shape[2]
     steps = ceil_divide(keys, tile.keys_per_step(problem))
     *head, query = unflatten(coordinate("row", rows), attention.shape[:3])
-    key, feature = coordinate("key", steps * tile.keys_per_step(problem)), coordinate("chunk", feature_threads) * _WIDTH + coordinate("lane", _WIDTH)
+    key, feature = (
+        coordinate("key", steps * tile.keys_per_step(problem)),
+        coordinate("chunk", feature_threads) * _WIDTH + coordinate("lane", _WIDTH),
+    )
 
     writer.integer("stepCount()", steps)
     with writer.function("void loadQuery(int row, int chunk, out float values[8])", _WIDTH) as function:
-        function.each(f"values[lane] = {function.value(read_operand(job, attention.query, (*head, query, feature), may_be_half=False))};")
+        function.each(
+            "values[lane] = "
+            f"{function.value(read_operand(job, attention.query, (*head, query, feature), may_be_half=False))};"
+        )
     for name, operand in (("Key", attention.key), ("Value", attention.value)):
         with writer.function(f"void load{name}(int row, int key, int chunk, out float values[8])", _WIDTH) as function:
-            function.each(f"values[lane] = {function.value(read_operand(job, operand, (*head, coordinate('key', maximum(keys, 1)), feature)))};")
+            function.each(
+                "values[lane] = "
+                f"{function.value(read_operand(job, operand, (*head, coordinate('key', maximum(keys, 1)), feature)))};"
+            )
     with writer.function("float bias(int row, int key)") as function:
         bias = job.read(attention.bias, (*head, query, key)) if attention.bias else constant(0, "float32")
         function.after(f"return {function.value(guard(below(key, keys), bias, -math.inf))};")
@@ -138,7 +157,11 @@ def decode_kernel(job: Job, problem: AttentionProblem, tile: DecodeTile) -> Kern
         job.write(function, (*head, query, column), [slot("sums[lane]", "float32")], below(column, attention.shape[3]))
 
     constants = define_split_memory(writer, rows, tile.splits, 8 * feature_threads + 4)
-    constants |= {"FEATURE_THREADS": feature_threads, "UNROLL": tile.unroll, "SCALE": literal(attention.scale, "float32")}
+    constants |= {
+        "FEATURE_THREADS": feature_threads,
+        "UNROLL": tile.unroll,
+        "SCALE": literal(attention.scale, "float32"),
+    }
     return writer.finish(
         f"attention_decode {keys}x{problem.features} [{tile}]",
         "attention_decode.slang",

@@ -197,7 +197,11 @@ class Function:
             condition, chosen, otherwise = node.args
             if chosen.kind == "load" and _is_zero(otherwise):
                 return self.value(chosen, mask & condition)
-            parts = (self.value(condition, mask), self.value(chosen, mask & condition), self.value(otherwise, mask & ~condition))
+            parts = (
+                self.value(condition, mask),
+                self.value(chosen, mask & condition),
+                self.value(otherwise, mask & ~condition),
+            )
             return self._let(kind, apply("select", node.dtype, *map(str, parts)), *parts)
         args = [self.value(arg, mask) for arg in node.args]
         if node.kind == "cast":
@@ -213,7 +217,9 @@ class Function:
             self._bindings.define(function.source)
             function = function.name
         code = apply(function, node.args[-1].dtype, *map(str, args))
-        return self._let(kind, f"narrow_{node.dtype}({code})" if node.dtype in _NARROW and function != "select" else code, *args)
+        return self._let(
+            kind, f"narrow_{node.dtype}({code})" if node.dtype in _NARROW and function != "select" else code, *args
+        )
 
     def _condition(self, mask: Expr) -> Text:
         # A mask is `outer & condition`, and the condition may itself read memory that the outer mask protects.
@@ -239,7 +245,11 @@ class Function:
         return offset, 0, 1
 
     def _words(self, storage: Storage, chunk: Size, words: int, mask: Expr, *, is_prefetch: bool = False) -> Text:
-        at, wanted, load = self.index(chunk, mask), self._condition(mask), f"loadWords<{words}>({self._bindings.pointer(storage)}"
+        at, wanted, load = (
+            self.index(chunk, mask),
+            self._condition(mask),
+            f"loadWords<{words}>({self._bindings.pointer(storage)}",
+        )
         if mask is TRUE:
             code = f"{load}, {at})"
         elif is_prefetch or BRANCHY:  # masking the result would wait for it
@@ -277,7 +287,9 @@ class Function:
     def chunk(self, node: Expr, dtype: str) -> str:
         """All lanes of `node` as the `uint4` that holds them in `dtype`."""
         inner, mask = node, TRUE
-        while inner.kind == "cast" and inner.dtype == "float32" or (inner.kind == "guard" and _is_zero(inner.args[2])):
+        while (inner.kind == "cast" and inner.dtype == "float32") or (
+            inner.kind == "guard" and _is_zero(inner.args[2])
+        ):
             inner, mask = (inner.args[0], mask) if inner.kind == "cast" else (inner.args[1], mask & inner.args[0])
         if inner.kind == "load" and inner.detail.dtype == dtype:
             chunk, position, count = self._span(inner.indices[0], dtype, mask)

@@ -44,7 +44,10 @@ class Job:
         return self.storages.loads(self.storages.fusion.expand(value, index), as_operand=as_operand)
 
     def write(self, function: Function, index: Sequence[Size], computed: Sequence[Expr], mask: Expr) -> None:
-        """Apply the epilogue and store. `computed` is the form's element at `index`, and its neighbours for a wider epilogue."""
+        """Apply the epilogue and store.
+
+        `computed` is the form's element at `index`, and its neighbours for a wider epilogue.
+        """
         fusion = self.storages.fusion
         element = computed[0]
         if self.result is not self.form:
@@ -53,7 +56,9 @@ class Job:
             body = fusion.compute(self.result, index)
             reads = [node for node in walk(body) if node.kind == "read" and node.detail is self.form]
             reads.sort(key=lambda read: typical(fusion.offset(self.form, read.indices)))
-            element = rewrite(body, {}, lambda node: computed[reads.index(node) % len(computed)] if node in reads else node)
+            element = rewrite(
+                body, {}, lambda node: computed[reads.index(node) % len(computed)] if node in reads else node
+            )
         element = self.storages.loads(element)
         for storage, offset in self.storages.targets(self.result, index):
             function.store(storage, offset, element, mask)
@@ -148,7 +153,15 @@ class KernelWriter:
             f'#include "{template}"' if template else "",
             '#include "entry.slang"',
         ]
-        return Kernel(name, "\n".join(lines) + "\n", groups, tuple(self._pointers), tuple(self._symbols), frozenset(self._written), flops)
+        return Kernel(
+            name,
+            "\n".join(lines) + "\n",
+            groups,
+            tuple(self._pointers),
+            tuple(self._symbols),
+            frozenset(self._written),
+            flops,
+        )
 
 
 def power_of_two_above(value: int) -> int:

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 
 from vkdelegate.runtime.graph.expr import Expr, below
-from vkdelegate.runtime.graph.index import Size, ceil_divide, coordinate, product, unflatten
+from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, coordinate, product, typical, unflatten
 from vkdelegate.runtime.graph.values import Scatter, bind
 from vkdelegate.runtime.kernels.function import Function
 from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter, default_threads, vector_width
 
+# A transposing Map goes by patches, so that neighbouring threads use whole memory sectors on both sides.
+_PATCH_READ, _PATCH_WRITE = 8, 16
 
-def elementwise(job: Job, name: str, count: Size, write: Callable[[Function, Size, Expr], None]) -> Kernel:
+
+def _elementwise(job: Job, name: str, count: Size, write: Callable[[Function, Size, Expr], None]) -> Kernel:
     """A kernel that runs `write(function, position, mask)` for each position below `count`."""
     writer, threads, width = KernelWriter(job), default_threads(job.device), vector_width(count)
     groups = ceil_divide(count // width, threads)
@@ -19,14 +22,45 @@ def elementwise(job: Job, name: str, count: Size, write: Callable[[Function, Siz
     return writer.finish(name, "map.slang", threads=threads, groups=groups, constants={})
 
 
-def map_kernel(job: Job) -> Kernel:
-    fusion = job.storages.fusion
+def _transposed_axes(job: Job) -> tuple[int, int] | None:
+    """The axes along which the Map reads and writes neighbours, if they differ and both are long enough."""
+    fusion, shape = job.storages.fusion, job.form.shape
+    strides = fusion.read_strides(job.form)
+    written = next((axis for axis in reversed(fusion.order[job.form]) if shape[axis] != 1), None)
+    if written is None or 1 not in strides or strides[written] < _PATCH_READ:
+        return None
+    return (
+        (strides.index(1), written)
+        if min(typical(shape[axis]) for axis in (strides.index(1), written)) >= _PATCH_WRITE
+        else None
+    )
 
-    def write(function: Function, position: Size, mask: Expr) -> None:
-        index = fusion.index_at(job.form, position)
+
+def map_kernel(job: Job) -> Kernel:
+    fusion, shape = job.storages.fusion, job.form.shape
+
+    def write_at(function: Function, index: Shape, mask: Expr) -> None:
         job.write(function, index, [fusion.compute(job.form, index)], mask)
 
-    return elementwise(job, "map", job.form.numel, write)
+    if not (axes := _transposed_axes(job)):
+        return _elementwise(
+            job,
+            "map",
+            job.form.numel,
+            lambda function, position, mask: write_at(function, fusion.index_at(job.form, position), mask),
+        )
+    (read, written), patches = axes, list(shape)
+    patches[read], patches[written] = ceil_divide(shape[read], _PATCH_READ), ceil_divide(shape[written], _PATCH_WRITE)
+
+    def write_patch(function: Function, position: Size, mask: Expr) -> None:
+        *index, along_read, along_written = unflatten(position, [*patches, _PATCH_READ, _PATCH_WRITE])
+        index[read], index[written] = (
+            index[read] * _PATCH_READ + along_read,
+            index[written] * _PATCH_WRITE + along_written,
+        )
+        write_at(function, tuple(index), mask & below(index[read], shape[read]) & below(index[written], shape[written]))
+
+    return _elementwise(job, "map", product(patches) * _PATCH_READ * _PATCH_WRITE, write_patch)
 
 
 def scatter_kernel(job: Job) -> Kernel:
@@ -41,4 +75,4 @@ def scatter_kernel(job: Job) -> Kernel:
         )
         function.store(target.detail, target.indices[0], update, mask & condition)
 
-    return elementwise(job, "scatter", product(scatter.domain), write)
+    return _elementwise(job, "scatter", product(scatter.domain), write)

@@ -71,7 +71,9 @@ def _row_kernel(job: Job, program: RowProgram) -> Kernel:
         for number_, stage in enumerate(program.stages):
             total = statistic(number_, stage.term.dtype).detail
             term = function.value(guard(in_row, _fill(stage.term, current, position), stage.identity))
-            function.each(f"if (stage == {number_}) {total} = {apply(stage.combine, types[number_], total, term.code)};")
+            function.each(
+                f"if (stage == {number_}) {total} = {apply(stage.combine, types[number_], total, term.code)};"
+            )
     with writer.function("void merge(int stage, inout Statistics statistics, int thread, int distance)") as function:
         for number_, stage in enumerate(program.stages):
             total = statistic(number_, stage.term.dtype).detail
@@ -107,7 +109,9 @@ def _column_kernel(job: Job, program: RowProgram) -> Kernel:
     slices = 1
     if not isinstance(length, int) or length > _MAX_WINDOW or (length > 25 and chunks < 16 * threads):
         wanted = _THREADS_PER_UNIT * device.compute_units // chunks
-        slices = min(power_of_two_above(min(wanted, typical(length) // 4)), threads // min(8, power_of_two_above(chunks)))
+        slices = min(
+            power_of_two_above(min(wanted, typical(length) // 4)), threads // min(8, power_of_two_above(chunks))
+        )
     unroll = 4
     if isinstance(length, int) and length <= _MAX_WINDOW * slices:
         turns = max(1, -(-length // slices))
@@ -123,9 +127,13 @@ def _column_kernel(job: Job, program: RowProgram) -> Kernel:
     writer.integer("stepCount()", steps)
     signature = "void accumulate(int chunk, int step, int turn, int slice, inout Total totals[WIDTH])"
     with writer.function(signature, width) as function:
-        term = guard(below(position, length), _fill(stage.term, job.read(source, (*index, position)), position), stage.identity)
+        term = guard(
+            below(position, length), _fill(stage.term, job.read(source, (*index, position)), position), stage.identity
+        )
         function.each(f"totals[lane] = {function.value(call(stage.combine, total, term), in_rows)};")
     with writer.function("void write(int chunk, Total totals[WIDTH])", width) as function:
         job.write(function, index, [rewrite(program.result, {}, lambda _: total)], in_rows)
     constants = {"WIDTH": width, "SLICES": slices, "UNROLL": unroll}
-    return writer.finish("column", "column.slang", threads=threads, groups=groups, constants=constants, uses_subgroups=True)
+    return writer.finish(
+        "column", "column.slang", threads=threads, groups=groups, constants=constants, uses_subgroups=True
+    )

@@ -47,7 +47,7 @@ class Storages:
         self._home = {value: self._home_of(value) for value in fusion.stored}
         self._home |= {state: state for state in graph.updates}
         self.states = [self.of(state) for state in graph.updates]
-        self._updated = {update: state for state, update in graph.updates.items()}
+        self._updated: dict[Value, Value] = {update: state for state, update in graph.updates.items()}
 
     def _home_of(self, value: Value) -> Value:
         """The value whose memory this one takes over."""
@@ -74,7 +74,9 @@ class Storages:
         copies = self._copies[home]
         if dtype not in copies:
             if isinstance(home, Constant):
-                copies[dtype] = Storage("weight", dtype, home.numel, (home.name, home.axes), home.array.transpose(home.axes))
+                copies[dtype] = Storage(
+                    "weight", dtype, home.numel, (home.name, home.axes), home.array.transpose(home.axes)
+                )
             elif isinstance(home, State):
                 copies[dtype] = Storage("state", dtype, home.numel, (home.name,), home.array)
             else:

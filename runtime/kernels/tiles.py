@@ -9,10 +9,22 @@ from vkdelegate.runtime.device.capabilities import Capabilities
 
 CHUNK_BYTES = 16
 # Sides that are no power of two let a large product fill its last wave of workgroups.
-_SIDES = (16, 32, 64, 96, 128, 192, 256)
+_SIDES: tuple[int, ...] = (16, 32, 64, 96, 128, 192, 256)
 # The sums of one subgroup on cooperative matrices, and of one thread otherwise.
 _BLOCKS = {
-    True: ((16, 16), (16, 32), (32, 16), (32, 32), (32, 48), (48, 32), (48, 48), (32, 64), (64, 32), (64, 48), (64, 64)),
+    True: (
+        (16, 16),
+        (16, 32),
+        (32, 16),
+        (32, 32),
+        (32, 48),
+        (48, 32),
+        (48, 48),
+        (32, 64),
+        (64, 32),
+        (64, 48),
+        (64, 64),
+    ),
     False: ((2, 4), (4, 4), (8, 4), (4, 8), (6, 8), (8, 8), (6, 12), (8, 12)),
 }
 
@@ -116,15 +128,57 @@ class Costs:
 
 
 COSTS = {
-    True: Costs(0.177, 0.35, 0.789, 0.182, 0.11, 0.02, 0.148, 0.105, 0.0701, 0.0181, 0.104, 0.879, 0.017, 3.3, 334.0, 42.8, 1.29, 0.695, 0.664),
-    False: Costs(4.32, 0.266, 12.6, 0.424, 0.225, 0.00102, 0.5, 0.000603, 0.00046, 0.0555, 0.278, 1.52, 0.0498, 3.92, 250.0, 78.7, 1.2, 1.82, 1.93),
+    True: Costs(
+        0.177,
+        0.35,
+        0.789,
+        0.182,
+        0.11,
+        0.02,
+        0.148,
+        0.105,
+        0.0701,
+        0.0181,
+        0.104,
+        0.879,
+        0.017,
+        3.3,
+        334.0,
+        42.8,
+        1.29,
+        0.695,
+        0.664,
+    ),
+    False: Costs(
+        4.32,
+        0.266,
+        12.6,
+        0.424,
+        0.225,
+        0.00102,
+        0.5,
+        0.000603,
+        0.00046,
+        0.0555,
+        0.278,
+        1.52,
+        0.0498,
+        3.92,
+        250.0,
+        78.7,
+        1.2,
+        1.82,
+        1.93,
+    ),
 }
 _REGISTERS_PER_UNIT, _MAX_REGISTERS, _THREADS_PER_UNIT = 65536, 255, 2048
 
 
 def resident_groups(threads: int, registers: float, shared_bytes: float, device: Capabilities) -> float:
     """How many workgroups a compute unit holds at once."""
-    return max(1.0, min(min(_REGISTERS_PER_UNIT / registers, _THREADS_PER_UNIT) / threads, device.shared_bytes / shared_bytes))
+    return max(
+        1.0, min(min(_REGISTERS_PER_UNIT / registers, _THREADS_PER_UNIT) / threads, device.shared_bytes / shared_bytes)
+    )
 
 
 def joined(work: float, wait: float, overlap: float, registers: float) -> float:
@@ -138,7 +192,9 @@ def estimate(problem: Problem, tile: Tile, device: Capabilities, costs: Costs | 
     costs, threads = costs or COSTS[cooperative], tile.threads(device, cooperative)
     depth = tile.chunks * chunk_elements(cooperative)
     steps = math.ceil(problem.depth / depth / tile.splits)
-    groups = problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns) * tile.splits
+    groups = (
+        problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns) * tile.splits
+    )
     per_unit = math.ceil(groups / device.compute_units)
 
     loads = (tile.rows + tile.columns) * tile.chunks / threads
@@ -168,12 +224,20 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tile]:
     found = []
     for tile in device_tiles(device, problem.cooperative):
         depth = tile.chunks * chunk_elements(problem.cooperative)
-        if tile.rows >= max(64, 2 * problem.rows) or tile.columns >= max(64, 2 * problem.columns) or depth >= max(64, 2 * problem.depth):
+        if (
+            tile.rows >= max(64, 2 * problem.rows)
+            or tile.columns >= max(64, 2 * problem.columns)
+            or depth >= max(64, 2 * problem.depth)
+        ):
             continue
         count = problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns)
         for splits in (1, 2, 3, 4, 6, 8, 12, 16):
             steps = math.ceil(problem.depth / depth / splits)
-            if splits > 1 and not (can_split(device) and count * splits <= 6 * device.compute_units and (splits - 1) * steps * depth < problem.depth):
+            if splits > 1 and not (
+                can_split(device)
+                and count * splits <= 6 * device.compute_units
+                and (splits - 1) * steps * depth < problem.depth
+            ):
                 continue
             if steps >= max(tile.prefetch, tile.buffers):
                 found.append(Tile(**{**vars(tile), "splits": splits}))

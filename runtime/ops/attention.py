@@ -28,8 +28,12 @@ def _per_head(graph: ComputeGraph, value: Value, batch: Shape) -> Value:
     """[..., heads, position, feature] with the heads repeated and the batch broadcast, as four dimensions."""
     if value.rank > 2 and value.shape[-3] not in (1, batch[-1]):
         grouped, group = value, batch[-1] // value.shape[-3]
-        value = graph.map((*value.shape[:-3], batch[-1], *value.shape[-2:]), lambda i: grouped[(*i[:-3], i[-3] // group, *i[-2:])])
-    return graph.reshape(graph.expand(value, (*batch, *value.shape[-2:])), (product(batch[:-1]), batch[-1], *value.shape[-2:]))
+        value = graph.map(
+            (*value.shape[:-3], batch[-1], *value.shape[-2:]), lambda i: grouped[(*i[:-3], i[-3] // group, *i[-2:])]
+        )
+    return graph.reshape(
+        graph.expand(value, (*batch, *value.shape[-2:])), (product(batch[:-1]), batch[-1], *value.shape[-2:])
+    )
 
 
 @register_aten("scaled_dot_product_attention")
@@ -37,7 +41,9 @@ def attention(graph: ComputeGraph, args: Args) -> Value:
     require(args.dropout_p == 0, "dropout is random")
     batch = args.result.shape[:-2] or (1,)
     # With the new row laid over the cache, a decoder's attention need not wait for that row to be written.
-    query, key, value = (_per_head(graph, graph.overlays.get(operand, operand), batch) for operand in (args.query, args.key, args.value))
+    query, key, value = (
+        _per_head(graph, graph.overlays.get(operand, operand), batch) for operand in (args.query, args.key, args.value)
+    )
     features, value_features = static(query.shape[3], "the head size"), static(value.shape[3], "the head size")
     scale = float(args.get("scale", 1 / math.sqrt(max(1, features))))
     bias = _bias(graph, args, (*batch, query.shape[2], key.shape[2]))

@@ -26,11 +26,15 @@ class Window:
         axes = zip(place, tap, self.stride, self.padding, self.dilation, strict=True)
         return [at * stride + step * dilation - padding for at, step, stride, padding, dilation in axes]
 
-    def read(self, value: Value, leading: Sequence[Size], place: Sequence[Size], tap: Sequence[Size], outside: Operand) -> Expr:
+    def read(
+        self, value: Value, leading: Sequence[Size], place: Sequence[Size], tap: Sequence[Size], outside: Operand
+    ) -> Expr:
         if not self.transposed:
             return value.get((*leading, *self.positions(place, tap)), outside)
         lands, source = TRUE, []
-        for at, step, stride, padding, dilation in zip(place, tap, self.stride, self.padding, self.dilation, strict=True):
+        for at, step, stride, padding, dilation in zip(
+            place, tap, self.stride, self.padding, self.dilation, strict=True
+        ):
             spread = at + padding - step * dilation
             lands &= below(spread % stride, 1)
             source.append(spread // stride)
@@ -41,7 +45,9 @@ def _window(args: Args) -> Window:
     size = args.weight.shape[2:]
     stride, dilation = per_axis(args.stride, len(size)), per_axis(args.dilation, len(size))
     if isinstance(args.padding, str):
-        padding = [(count - 1) * gap // 2 if args.padding == "same" else 0 for count, gap in zip(size, dilation, strict=True)]
+        padding = [
+            (count - 1) * gap // 2 if args.padding == "same" else 0 for count, gap in zip(size, dilation, strict=True)
+        ]
     else:
         padding = per_axis(args.padding, len(size))
     return Window(size, stride, padding, dilation, args.get("transposed", "output_padding" in args.named))
@@ -60,9 +66,17 @@ def _depthwise(graph: ComputeGraph, value: Value, weight: Value, window: Window,
     return fold(graph, graph.map((*shape, product(window.size)), term), "add")
 
 
-def _aligned(graph: ComputeGraph, value: Value, weight: Value, window: Window, places: Shape) -> tuple[Value, Value, Window]:
-    """The same convolution on a channels-last copy that is padded so that every load is wide. It takes one more pass."""
-    chunk, channels = 8 if graph.precision == "fp16" or value.dtype == "float16" else 4, static(value.shape[1], "the channel count")
+def _aligned(
+    graph: ComputeGraph, value: Value, weight: Value, window: Window, places: Shape
+) -> tuple[Value, Value, Window]:
+    """The same convolution on a channels-last copy that is padded so that every load is wide.
+
+    It takes one more pass.
+    """
+    chunk, channels = (
+        8 if graph.precision == "fp16" or value.dtype == "float16" else 4,
+        static(value.shape[1], "the channel count"),
+    )
     # An image's few channels share a load with the next pixel's, if each window starts on an even one.
     in_pairs = 2 * channels <= chunk and window.stride[-1] % 2 == 0 and window.dilation[-1] == 1
     wide = chunk // 2 if in_pairs else -(-channels // chunk) * chunk
@@ -71,14 +85,22 @@ def _aligned(graph: ComputeGraph, value: Value, weight: Value, window: Window, p
     reach = [last + 1 for last in unpadded.positions([count - 1 for count in places], [count - 1 for count in size])]
     to_last = [0, *range(2, value.rank), 1]
     to_first = [0, value.rank - 1, *range(1, value.rank - 1)]
-    value = graph.pad(graph.permute(value, to_last), [0, *map(typical, window.padding), 0], (value.shape[0], *reach, wide))
+    value = graph.pad(
+        graph.permute(value, to_last), [0, *map(typical, window.padding), 0], (value.shape[0], *reach, wide)
+    )
     weight = graph.pad(graph.permute(weight, to_last), [0] * weight.rank, (weight.shape[0], *size, wide))
     return graph.permute(value, to_first), graph.permute(weight, to_first), unpadded
 
 
-def _implicit_product(graph: ComputeGraph, value: Value, weight: Value, window: Window, shape: Shape, groups: int) -> Value:
+def _implicit_product(
+    graph: ComputeGraph, value: Value, weight: Value, window: Window, shape: Shape, groups: int
+) -> Value:
     # Patches that tile the image, as a vision transformer's do, are read along its rows.
-    channels_last = static(value.shape[1], "the channel count") >= 8 or list(window.size) != list(window.stride) or any(window.padding)
+    channels_last = (
+        static(value.shape[1], "the channel count") >= 8
+        or list(window.size) != list(window.stride)
+        or any(window.padding)
+    )
     is_plain = groups == 1 and not window.transposed and isinstance(weight, Constant)
     if channels_last and is_plain and value.shape[1] % 8 and value.shape[1] != 1 and product(window.size) != 1:
         value, weight, window = _aligned(graph, value, weight, window, shape[2:])
@@ -128,13 +150,18 @@ def convolution(graph: ComputeGraph, args: Args) -> Value:
 
 
 def _image_window(args: Args, *, transposed: bool) -> Window:
-    size, stride, padding, dilation = (per_axis(getattr(args, name), 2) for name in ("kernel_size", "stride", "padding", "dilation"))
+    size, stride, padding, dilation = (
+        per_axis(getattr(args, name), 2) for name in ("kernel_size", "stride", "padding", "dilation")
+    )
     return Window(size, stride, padding, dilation, transposed)
 
 
 def _window_counts(window: Window, image: Sequence[Size]) -> list[Size]:
     axes = zip(image, window.size, window.stride, window.padding, window.dilation, strict=True)
-    return [(length + 2 * padding - dilation * (size - 1) - 1) // stride + 1 for length, size, stride, padding, dilation in axes]
+    return [
+        (length + 2 * padding - dilation * (size - 1) - 1) // stride + 1
+        for length, size, stride, padding, dilation in axes
+    ]
 
 
 @register_aten("im2col")
@@ -143,7 +170,9 @@ def image_to_columns(graph: ComputeGraph, args: Args) -> Value:
 
     def element(index: Shape) -> Expr:
         channel, *tap = unflatten(index[-2], (image.shape[-3], *window.size))
-        return window.read(image, (*index[:-2], channel), unflatten(index[-1], _window_counts(window, image.shape[-2:])), tap, 0)
+        return window.read(
+            image, (*index[:-2], channel), unflatten(index[-1], _window_counts(window, image.shape[-2:])), tap, 0
+        )
 
     return graph.map(args.result.shape, element)
 
@@ -153,6 +182,7 @@ def columns_to_image(graph: ComputeGraph, args: Args) -> Value:
     shape, window = args.result.shape, _image_window(args, transposed=True)
     columns = graph.reshape(args.self, (*shape[:-2], product(window.size), *_window_counts(window, shape[-2:])))
     terms = graph.map(
-        (*shape, product(window.size)), lambda i: window.read(columns, (*i[:-3], i[-1]), i[-3:-1], unflatten(i[-1], window.size), 0)
+        (*shape, product(window.size)),
+        lambda i: window.read(columns, (*i[:-3], i[-1]), i[-3:-1], unflatten(i[-1], window.size), 0),
     )
     return graph.cast(fold(graph, terms, "add"), args.result.dtype)

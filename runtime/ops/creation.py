@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import FLOATS
-from vkdelegate.runtime.graph.expr import TRUE, below, number, where
+from vkdelegate.runtime.graph.expr import below, number, where
 from vkdelegate.runtime.graph.values import Value
 from vkdelegate.runtime.registry import Args, register_aten
 
@@ -22,7 +22,11 @@ _register_fill("full full_like new_full", "fill_value")
 _register_fill("fill.Scalar", "value")
 _register_fill("scalar_tensor", "s")
 _register_fill("ones ones_like new_ones", 1)
-_register_fill("zeros zeros_like new_zeros empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided", 0)
+_register_fill(
+    "zeros zeros_like new_zeros empty.memory_format empty_like "
+    "empty_strided empty_permuted new_empty new_empty_strided",
+    0,
+)
 
 
 @register_aten("arange arange.start arange.start_step")
@@ -32,12 +36,16 @@ def arange(graph: ComputeGraph, args: Args) -> Value:
     require(dtype in FLOATS or not any(isinstance(value, float) for value in (start, step)), "integer steps are needed")
     if start == 0 and step == 1:
         return graph.map(args.result.shape, lambda index: number(index[0], dtype))
-    return graph.map(args.result.shape, lambda i: (number(i[0], wide) * number(step, wide) + number(start, wide)).to(dtype))
+    return graph.map(
+        args.result.shape, lambda i: (number(i[0], wide) * number(step, wide) + number(start, wide)).to(dtype)
+    )
 
 
 @register_aten("clone alias detach contiguous lift_fresh_copy _to_copy")
 def convert(graph: ComputeGraph, args: Args) -> Value:
-    require(args.get("device", "cpu") == "cpu" and args.get("layout", "strided") == "strided", "it leaves dense CPU tensors")
+    require(
+        args.get("device", "cpu") == "cpu" and args.get("layout", "strided") == "strided", "it leaves dense CPU tensors"
+    )
     return graph.cast(args.self, args.result.dtype)
 
 

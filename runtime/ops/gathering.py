@@ -13,7 +13,10 @@ from vkdelegate.runtime.registry import Args, register_aten
 
 
 def checked(graph: ComputeGraph, position: Expr, size: Size, *, from_end: bool = False) -> Size:
-    require(position.dtype in ("int32", "int64"), f"{position.dtype} positions select a number of elements that depends on data")
+    require(
+        position.dtype in ("int32", "int64"),
+        f"{position.dtype} positions select a number of elements that depends on data",
+    )
     require(size != 0, "it indexes an empty dimension")
     if from_end:
         position = where(position < 0, position + number(size, position.dtype), position)
@@ -41,7 +44,9 @@ def index_select(graph: ComputeGraph, args: Args) -> Value:
 def gather(graph: ComputeGraph, args: Args) -> Value:
     value, positions = at_least_1d(graph, args.self), at_least_1d(graph, args.index)
     axis = axis_of(args.dim, value.rank)
-    gathered = graph.map(positions.shape, lambda i: value[replaced(i, axis, checked(graph, positions[i], value.shape[axis]))])
+    gathered = graph.map(
+        positions.shape, lambda i: value[replaced(i, axis, checked(graph, positions[i], value.shape[axis]))]
+    )
     return as_type(graph, gathered, args.result)
 
 
@@ -96,7 +101,10 @@ def index(graph: ComputeGraph, args: Args) -> Value:
     indexing = Indexing.of(args)
     require(0 < len(indexing.tensors) <= 8, "it needs between one and eight index tensors")
     start, end = indexing.first, indexing.first + len(indexing.picks)
-    return graph.map(args.result.shape, lambda i: args.self[indexing.index(i[:start] + i[end:], indexing.positions(graph, i[start:end]))])
+    return graph.map(
+        args.result.shape,
+        lambda i: args.self[indexing.index(i[:start] + i[end:], indexing.positions(graph, i[start:end]))],
+    )
 
 
 @register_aten("masked_scatter")
@@ -104,5 +112,7 @@ def masked_scatter(graph: ComputeGraph, args: Args) -> Value:
     value, mask = (graph.expand(operand, args.result.shape) for operand in (args.self, args.mask))
     value, mask, source = (graph.reshape(operand, (operand.numel,)) for operand in (value, mask, args.source))
     counts = scan(graph, graph.cast(mask, "int32"), "add")
-    filled = graph.map(value.shape, lambda i: guard(mask[i], source[checked(graph, counts[i] - 1, source.numel),], value[i]))
+    filled = graph.map(
+        value.shape, lambda i: guard(mask[i], source[checked(graph, counts[i] - 1, source.numel),], value[i])
+    )
     return as_type(graph, filled, args.result)

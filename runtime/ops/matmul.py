@@ -20,7 +20,10 @@ def multiply(graph: ComputeGraph, left: Value, right: Value) -> Value:
     batch = tuple(other if size == 1 else size for size, other in zip(left.shape[:-2], right.shape[:-2], strict=True))
     (rows, depth), columns = left.shape[-2:], right.shape[-2]
     if product(right.shape[:-2]) == 1:  # one weight for the whole batch: more rows make better tiles
-        left, right = graph.reshape(left, (1, product(batch) * rows, depth)), graph.reshape(right, (1, *right.shape[-2:]))
+        left, right = (
+            graph.reshape(left, (1, product(batch) * rows, depth)),
+            graph.reshape(right, (1, *right.shape[-2:])),
+        )
     else:
         left, right = (
             graph.reshape(graph.expand(value, batch + value.shape[-2:]), (product(batch), *value.shape[-2:]))
@@ -28,11 +31,14 @@ def multiply(graph: ComputeGraph, left: Value, right: Value) -> Value:
         )
     dtype = "float32" if left.dtype in FLOATS else left.dtype
     terms = graph.map(
-        (*left.shape[:2], columns, depth), lambda i: left[i[0], i[1], i[3]].to(dtype) * right[i[0], i[2], i[3]].to(dtype)
+        (*left.shape[:2], columns, depth),
+        lambda i: left[i[0], i[1], i[3]].to(dtype) * right[i[0], i[2], i[3]].to(dtype),
     )
     # Integers have no matrix kernel, and a few very long sums spread better as a reduction.
     is_reduction = dtype != "float32" or (is_long(terms) and 1 in (rows, columns))
-    return graph.reshape(fold(graph, terms, "add") if is_reduction else graph.contract(left, right), (*batch, rows, columns))
+    return graph.reshape(
+        fold(graph, terms, "add") if is_reduction else graph.contract(left, right), (*batch, rows, columns)
+    )
 
 
 def _finish(graph: ComputeGraph, sums: Value, args: Args, bias: Value | None) -> Value:
@@ -57,7 +63,9 @@ def linear(graph: ComputeGraph, args: Args) -> Value:
         scaled, rows = (graph.reshape(value, (1, 1, value.numel)) for value in (norm.scaled, norm.rows))
         weight = graph.reshape(args.weight, (1, *args.weight.shape))
         return _finish(graph, graph.contract(scaled, weight, norm=RmsNorm(rows, scaled, norm.epsilon)), args, args.bias)
-    left, right = (graph.reshape(value, (product(value.shape[:-1]), value.shape[-1])) for value in (args.input, args.weight))
+    left, right = (
+        graph.reshape(value, (product(value.shape[:-1]), value.shape[-1])) for value in (args.input, args.weight)
+    )
     return _finish(graph, multiply(graph, left, right), args, args.bias)
 
 
@@ -80,7 +88,11 @@ def dequantize(graph: ComputeGraph, args: Args) -> Value:
             code = call("bitAnd", call("shiftRight", data[row, column // 2].to("int32"), number(column % 2 * 4)), 15)
         else:
             code = data[index].to("int32")
-        value = call("smallIntegerToFloat", code, dtype="float32") * args.scale[row, column // group].to("float32")
-        return (value + args.offset[row, column // group].to("float32") if args.offset else value).to(args.result.dtype)
+        value: Expr = call("smallIntegerToFloat", code, dtype="float32") * args.scale[row, column // group].to(
+            "float32"
+        )
+        if args.offset:
+            value = value + args.offset[row, column // group].to("float32")
+        return value.to(args.result.dtype)
 
     return graph.map(args.result.shape, element)

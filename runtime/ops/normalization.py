@@ -2,14 +2,23 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
+import numpy as np
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
-from vkdelegate.runtime.graph.dtypes import math_dtype
 from vkdelegate.runtime.graph.expr import Expr, call, number, where
 from vkdelegate.runtime.graph.index import Shape, product
 from vkdelegate.runtime.graph.values import RmsNorm, Value, element, statistic
-from vkdelegate.runtime.ops.common import as_rows, as_type, at_least_1d, axis_of, fold, is_long, last_axis_to, moments, stage
+from vkdelegate.runtime.ops.common import (
+    as_rows,
+    as_type,
+    at_least_1d,
+    axis_of,
+    fold,
+    is_long,
+    last_axis_to,
+    moments,
+    stage,
+)
 from vkdelegate.runtime.registry import Args, register_aten
 
 _X, _FIRST, _SECOND = element("float32"), statistic(0, "float32"), statistic(1, "float32")
@@ -37,7 +46,9 @@ def _register_softmax(overloads: str, kind: str) -> None:
     @register_aten(overloads)
     def build(graph: ComputeGraph, args: Args) -> Value:
         value, axis = at_least_1d(graph, graph.cast(args.self, args.result.dtype)), axis_of(args.dim, args.self.rank)
-        return as_type(graph, last_axis_to(graph, softmax(graph, as_rows(graph, value, [axis]), kind), axis), args.result)
+        return as_type(
+            graph, last_axis_to(graph, softmax(graph, as_rows(graph, value, [axis]), kind), axis), args.result
+        )
 
 
 _register_softmax("softmax.int _softmax", "plain")
@@ -91,14 +102,16 @@ def layer_norm(graph: ComputeGraph, args: Args) -> Sequence[Value]:
 @register_aten("rms_norm")
 def rms_norm(graph: ComputeGraph, args: Args) -> Value:
     rows, shape = _trailing_rows(graph, args)
-    epsilon = args.get("eps", float(ml_dtypes.finfo(math_dtype(args.input.dtype)).eps))
+    epsilon = args.get("eps", float(np.finfo(np.float32).eps))
     count = number(rows.shape[-1], "float32")
     normal: Value
     if is_long(rows):
         total = fold(graph, graph.map(rows.shape, lambda index: rows[index] * rows[index]), "add")
         normal = graph.map(rows.shape, lambda i: rows[i] * call("inverseRoot", total[i[:-1]] / count + epsilon))
     else:
-        normal = graph.rows(rows, [stage("add", _X * _X)], _X * call("inverseRoot", _FIRST / count + epsilon), per_element=True)
+        normal = graph.rows(
+            rows, [stage("add", _X * _X)], _X * call("inverseRoot", _FIRST / count + epsilon), per_element=True
+        )
     result = _affine(graph, graph.reshape(normal, args.input.shape), args, shape)
     if len(shape) == 1 and isinstance(shape[0], int) and args.input.dtype == "float32":
         graph.pending_norms[result] = RmsNorm(args.input, _affine(graph, args.input, args, shape), epsilon)
@@ -117,7 +130,9 @@ def group_norm(graph: ComputeGraph, args: Args) -> Sequence[Value]:
     grouped = graph.reshape(value, (value.shape[0], groups, width, product(value.shape[2:])))
     # Channels go innermost, as a convolution leaves them.
     mean, scale = _statistics(graph, as_rows(graph, grouped, [3, 2]), args.eps)
-    normal = graph.map(value.shape, lambda i: (value[i].to("float32") - mean[i[0], i[1] // width]) * scale[i[0], i[1] // width])
+    normal = graph.map(
+        value.shape, lambda i: (value[i].to("float32") - mean[i[0], i[1] // width]) * scale[i[0], i[1] // width]
+    )
     results = _affine(graph, normal, args, _per_channel(value)), mean, scale
     return [as_type(graph, result, kind) for result, kind in zip(results, args.results, strict=False)]
 
@@ -126,7 +141,8 @@ def group_norm(graph: ComputeGraph, args: Args) -> Sequence[Value]:
 def batch_norm(graph: ComputeGraph, args: Args) -> Sequence[Value]:
     def normalize(index: Shape) -> Expr:
         value, mean, variance = (
-            read.to("float32") for read in (args.input[index], args.running_mean[index[1:2]], args.running_var[index[1:2]])
+            read.to("float32")
+            for read in (args.input[index], args.running_mean[index[1:2]], args.running_var[index[1:2]])
         )
         return call("multiply", value - mean, call("inverseRoot", variance + args.eps))
 

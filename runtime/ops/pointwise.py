@@ -78,7 +78,7 @@ def _softplus(value: Expr) -> Expr:
 
 def _round(value: Expr, decimals: Expr) -> Expr:
     require(value.dtype in FLOATS, "integers are not rounded to decimals")
-    scale = 10 ** abs(decimals.detail)
+    scale: float = 10 ** abs(decimals.detail)
     if decimals.detail < 0:
         return call("roundEven", call("preciseDivide", value, scale)) * scale
     return call("preciseDivide", call("roundEven", value * scale), scale)
@@ -121,10 +121,14 @@ _ARITHMETIC: dict[str, Row] = {
     "sub.Tensor sub.Scalar": lambda self, other, alpha: self - _scaled(other, alpha),
     "rsub.Tensor rsub.Scalar": lambda self, other, alpha: other - _scaled(self, alpha),
     "mul.Tensor mul.Scalar": lambda self, other: self * other,
-    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": lambda self, other, rounding_mode: _divide(self, other, rounding_mode),
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": lambda self, other, rounding_mode: _divide(
+        self, other, rounding_mode
+    ),
     "floor_divide floor_divide.Scalar": lambda self, other: _divide(self, other, "floor"),
     "fmod.Tensor fmod.Scalar": lambda self, other: call("truncRemainder", self, _divisor(other)),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": lambda self, other: call("floorRemainder", self, _divisor(other)),
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": lambda self, other: call(
+        "floorRemainder", self, _divisor(other)
+    ),
     "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": lambda self, exponent: _power(self, exponent),
     "gcd": lambda self, other: call("greatestCommonDivisor", self, other),
     "neg": lambda self: -self,
@@ -146,12 +150,16 @@ _ARITHMETIC: dict[str, Row] = {
     "minimum": lambda self, other: call("minimum", self, other),
     "fmax": lambda self, other: where(_test("isNan", self) | (self < other), other, self),
     "fmin": lambda self, other: where(_test("isNan", self) | (self > other), other, self),
-    "clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor": lambda self, min, max: _clamp(self, min, max),
+    "clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor": lambda self, min, max: _clamp(
+        self, min, max
+    ),
     "hardtanh": lambda self, min_val, max_val: _clamp(self, min_val, max_val),
     "relu": lambda self: where(self < 0, 0, self),
     "relu6": lambda self: _clamp(self, 0, 6),
     "leaky_relu": lambda self, negative_slope: where(self > 0, self, self * negative_slope),
-    "elu": lambda self, alpha, scale, input_scale: where(self > 0, self, call("expMinusOne", self * input_scale) * alpha) * scale,
+    "elu": lambda self, alpha, scale, input_scale: (
+        where(self > 0, self, call("expMinusOne", self * input_scale) * alpha) * scale
+    ),
     "gelu": lambda self, approximate: call({"none": "gelu", "tanh": "geluTanh"}[approximate], self),
     "silu": lambda self: self * call("sigmoid", self),
     "mish": lambda self: self * call("hyperbolicTangent", _softplus(self)),
@@ -164,8 +172,12 @@ _ARITHMETIC: dict[str, Row] = {
     "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": lambda self, other: call("bitAnd", self, other),
     "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor": lambda self, other: self | other,
     "bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor": lambda self, other: call("bitXor", self, other),
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": lambda self, other: _shift("shiftLeft", self, other),
-    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": lambda self, other: _shift("shiftRight", self, other),
+    (
+        "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar"
+    ): lambda self, other: _shift("shiftLeft", self, other),
+    (
+        "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar"
+    ): lambda self, other: _shift("shiftRight", self, other),
     "logical_not": lambda self: ~self,
     "logical_and": lambda self, other: self & other,
     "logical_or": lambda self, other: self | other,
@@ -187,7 +199,7 @@ _COMPARISONS: dict[str, Row] = {
 
 
 def result_type(operands: list[Any]) -> str:
-    """`torch.result_type`: a 0-dim tensor counts only if its category is higher, and a Python number likewise after it."""
+    """`torch.result_type`: a 0-dim tensor counts only if its category is higher. Then Python numbers."""
     numbers = {bool: "bool", float: "float32"}
     tiers = (
         [value.dtype for value in operands if isinstance(value, Value) and value.rank],
@@ -212,7 +224,9 @@ def _register(overloads: str, row: Row, *, compares: bool) -> None:
             return operand(graph, value, index, shape, "bool" if name in ("condition", "mask") else dtype)
 
         def element(index: Shape) -> Expr:
-            return row(*(read(name, value, index) for name, value in zip(names, given, strict=True))).to(args.result.dtype)
+            return row(*(read(name, value, index) for name, value in zip(names, given, strict=True))).to(
+                args.result.dtype
+            )
 
         finite = all(not isinstance(value, float) or math.isfinite(value) for value in given)
         require(finite or dtype in FLOATS or dtype == "bool", "an integer operator got an infinite scalar")

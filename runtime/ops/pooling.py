@@ -15,7 +15,9 @@ from vkdelegate.runtime.registry import Args, register_aten
 Taps = Callable[[Shape, Shape], tuple[Sequence[Size], Expr]]
 
 
-def _gather(graph: ComputeGraph, args: Args, size: Sequence[Size], taps: Taps, term: Callable[..., Expr], outside: float) -> Value:
+def _gather(
+    graph: ComputeGraph, args: Args, size: Sequence[Size], taps: Taps, term: Callable[..., Expr], outside: float
+) -> Value:
     """[*result, tap] of `term(element, result index, position)`."""
     value, shape, count = args.self, args.result.shape, len(size)
 
@@ -46,10 +48,14 @@ def _maximum(graph: ComputeGraph, args: Args, size: Sequence[Size], taps: Taps) 
     return results
 
 
-def _average(graph: ComputeGraph, args: Args, size: Sequence[Size], taps: Taps, divisor: Callable[[Shape], Size]) -> Value:
+def _average(
+    graph: ComputeGraph, args: Args, size: Sequence[Size], taps: Taps, divisor: Callable[[Shape], Size]
+) -> Value:
     require(args.self.dtype in FLOATS, "integer averages are not supported")
     sums = fold(graph, _gather(graph, args, size, taps, lambda read, *_: read, 0), "add")
-    return graph.map(sums.shape, lambda i: (sums[i] / number(divisor(i[-len(size) :]), "float32")).to(args.result.dtype))
+    return graph.map(
+        sums.shape, lambda i: (sums[i] / number(divisor(i[-len(size) :]), "float32")).to(args.result.dtype)
+    )
 
 
 def _sliding(args: Args, count: int) -> tuple[Window, Taps]:
@@ -88,7 +94,9 @@ def _register_pools(count: int) -> None:
         def divisor(place: Shape) -> Size:
             total: Size = 1
             starts = window.positions(place, [0] * count)
-            for start, size, length, padding in zip(starts, window.size, args.self.shape[-count:], window.padding, strict=True):
+            for start, size, length, padding in zip(
+                starts, window.size, args.self.shape[-count:], window.padding, strict=True
+            ):
                 margin = padding if args.count_include_pad else 0
                 total = total * (minimum(start + size, length + margin) - maximum(start, -margin))
             return args.get("divisor_override") or total
@@ -114,7 +122,11 @@ def _nearest(place: Size, length: Size, places: Size, scale: float | None) -> Si
     if scale in (1, 2, 4, 8, 16):
         return place // int(scale or 1)
     # PyTorch rounds in float32 here, which sometimes differs from the exact quotient.
-    ratio = number(1 / scale, "float32") if scale else call("preciseDivide", number(length, "float32"), number(places, "float32"))
+    ratio = (
+        number(1 / scale, "float32")
+        if scale
+        else call("preciseDivide", number(length, "float32"), number(places, "float32"))
+    )
     source = call("minimum", (number(place, "float32") * ratio).to("int32"), number(length - 1))
     return lookup(source, length, "Upsampling left its input.")
 

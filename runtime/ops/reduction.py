@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
-from vkdelegate.runtime.graph.dtypes import FLOATS, math_dtype
-from vkdelegate.runtime.graph.expr import Expr, call, guard, number, where
+from vkdelegate.runtime.graph.dtypes import math_dtype
+from vkdelegate.runtime.graph.expr import Expr, call, number, where
 from vkdelegate.runtime.graph.index import Shape, product
 from vkdelegate.runtime.graph.values import Scan, Value
 from vkdelegate.runtime.ops.common import (
@@ -48,7 +48,9 @@ def _register_logic(overloads: str, combine: str) -> None:
     @register_aten(overloads)
     def reduce(graph: ComputeGraph, args: Args) -> Value:
         # Unlike the other reductions, these take an empty list to mean no dimensions.
-        truths = graph.cast(args.self, "bool") if args.get("dim") == [] else fold(graph, _rows(graph, args, "bool"), combine)
+        truths = (
+            graph.cast(args.self, "bool") if args.get("dim") == [] else fold(graph, _rows(graph, args, "bool"), combine)
+        )
         return as_type(graph, truths, args.result)
 
 
@@ -94,7 +96,9 @@ def norm(graph: ComputeGraph, rows: Value, order: float) -> Value:
     total = fold(graph, graph.map(rows.shape, term), {math.inf: "maximum", -math.inf: "minimum"}.get(order, "add"))
     if order in (0, 1) or math.isinf(order):
         return total
-    return graph.map(total.shape, lambda i: call("squareRoot", total[i]) if order == 2 else call("power", total[i], 1 / order))
+    return graph.map(
+        total.shape, lambda i: call("squareRoot", total[i]) if order == 2 else call("power", total[i], 1 / order)
+    )
 
 
 @register_aten("linalg_vector_norm")
@@ -121,7 +125,9 @@ def scan(graph: ComputeGraph, rows: Value, combine: str) -> Value:
         parts = in_parts(graph, rows, start)
         within, totals = scan(graph, parts, combine), scan(graph, fold(graph, parts, combine), combine)
         whole = graph.map(parts.shape, lambda i: call(combine, totals.get((*i[:-2], i[-2] - 1), start), within[i]))
-        return narrow(graph, graph.reshape(whole, (*rows.shape[:-1], product(parts.shape[-2:]))), rows.rank - 1, 0, length)
+        return narrow(
+            graph, graph.reshape(whole, (*rows.shape[:-1], product(parts.shape[-2:]))), rows.rank - 1, 0, length
+        )
     flat = graph.reshape(rows, (product(rows.shape[:-1]), length))
     return graph.reshape(graph.add(Scan(flat.shape, dtype, flat, combine, start)), rows.shape)
 
@@ -135,7 +141,10 @@ def _register_scan(overloads: str, combine: str) -> None:
         if len(args.results) == 2:
             found = graph.map(rows.shape, lambda i: where(matches(rows[i].to(best.dtype), best[i]), number(i[-1]), 0))
             results.append(scan(graph, found, "maximum"))
-        return [as_type(graph, last_axis_to(graph, result, axis), kind) for result, kind in zip(results, args.results, strict=True)]
+        return [
+            as_type(graph, last_axis_to(graph, result, axis), kind)
+            for result, kind in zip(results, args.results, strict=True)
+        ]
 
 
 _register_scan("cumsum", "add")

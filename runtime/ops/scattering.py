@@ -4,12 +4,12 @@ Several picks may name one position. Float atomics would make the result depend 
 first, and the last one for each position writes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import FLOATS, math_dtype
-from vkdelegate.runtime.graph.expr import TRUE, Expr, below, call, constant, number, where
+from vkdelegate.runtime.graph.expr import Expr, call, number, where
 from vkdelegate.runtime.graph.index import Shape, Size, flatten, limits, product, typical, unflatten
 from vkdelegate.runtime.graph.values import State, Value
 from vkdelegate.runtime.ops.common import as_type, at_least_1d, axis_of, fold, identity, replaced
@@ -19,7 +19,15 @@ from vkdelegate.runtime.registry import Args, register_aten
 
 # Up to this much work, comparing every pair of picks takes fewer dispatches than sorting them.
 _MAX_PAIRWISE_WORK = 1 << 22
-_COMBINE = {"sum": "add", "add": "add", "mean": "add", "prod": "multiply", "multiply": "multiply", "amax": "maximum", "amin": "minimum"}
+_COMBINE = {
+    "sum": "add",
+    "add": "add",
+    "mean": "add",
+    "prod": "multiply",
+    "multiply": "multiply",
+    "amax": "maximum",
+    "amin": "minimum",
+}
 
 
 def _pairwise(graph: ComputeGraph, places: Value, updates: Value, combine: str | None) -> tuple[Value, Value, Value]:
@@ -32,7 +40,10 @@ def _pairwise(graph: ComputeGraph, places: Value, updates: Value, combine: str |
         graph.shared["is last", places] = graph.map((count,), lambda i: last[i].equals(number(i[0])))
     if combine:
         start, single = identity(combine, updates.dtype), updates
-        terms = graph.map((*updates.shape, count), lambda i: where(places[i[1:2]].equals(places[i[3:]]), single[i[0], i[3], i[2]], start))
+        terms = graph.map(
+            (*updates.shape, count),
+            lambda i: where(places[i[1:2]].equals(places[i[3:]]), single[i[0], i[3], i[2]], start),
+        )
         updates = fold(graph, terms, combine)
     return places, updates, graph.shared["is last", places]
 
@@ -77,7 +88,9 @@ def _write(
         return base
     updates = graph.cast(updates, math_dtype(base.dtype) if combine else base.dtype)
     work = typical(places.numel * (updates.numel if combine else places.numel))
-    places, updates, is_last = (_pairwise if work <= _MAX_PAIRWISE_WORK else _by_sorting)(graph, places, updates, combine)
+    places, updates, is_last = (_pairwise if work <= _MAX_PAIRWISE_WORK else _by_sorting)(
+        graph, places, updates, combine
+    )
 
     def write(index: Shape) -> tuple[Shape, Expr]:
         position, update = target(index[0], places[index[1:2]], index[2]), updates[index]
@@ -92,7 +105,8 @@ def _put(graph: ComputeGraph, indexing: Indexing, values: Value, combine: str | 
     key = ("places", wraps, *indexed, *indexing.tensors.values())
     if key not in graph.shared:
         graph.shared[key] = graph.map(
-            (product(picks),), lambda i: number(flatten(indexing.positions(graph, unflatten(i[0], picks), from_end=wraps), indexed))
+            (product(picks),),
+            lambda i: number(flatten(indexing.positions(graph, unflatten(i[0], picks), from_end=wraps), indexed)),
         )
     shape = indexing.arrange(kept, picks)
     values = graph.expand(graph.reshape(values, values.shape[max(0, values.rank - len(shape)) :]), shape)
@@ -109,7 +123,9 @@ def _put(graph: ComputeGraph, indexing: Indexing, values: Value, combine: str | 
         def overlaid(index: Shape) -> Expr:
             others = [index[axis] for axis in indexing.kept_axes]
             is_new = number(flatten([index[axis] for axis in indexing.tensors], indexed)).equals(places[0,])
-            row = updates[flatten(others[:first], kept[:first]), 0, flatten(others[first:], kept[first:])].to(base.dtype)
+            row = updates[flatten(others[:first], kept[:first]), 0, flatten(others[first:], kept[first:])].to(
+                base.dtype
+            )
             return where(is_new, row, base[index])
 
         graph.overlays[result] = overlay = graph.map(base.shape, overlaid)
@@ -124,7 +140,10 @@ def index_put(graph: ComputeGraph, args: Args) -> Value:
     (axis, mask), *others = indexing.tensors.items()
     if mask.dtype == "bool" and not others and values.numel == 1:
         value = values[(0,) * values.rank].to(base.dtype)
-        return graph.map(base.shape, lambda i: where(mask[i[axis : axis + mask.rank]], base[i] + value if args.accumulate else value, base[i]))
+        return graph.map(
+            base.shape,
+            lambda i: where(mask[i[axis : axis + mask.rank]], base[i] + value if args.accumulate else value, base[i]),
+        )
     return _put(graph, indexing, values, "add" if args.accumulate else None)
 
 
@@ -157,11 +176,17 @@ def scatter(graph: ComputeGraph, args: Args) -> Value:
     def into(target: Value, source: Any) -> Value:
         tensor = at_least_1d(graph, source) if isinstance(source, Value) else None
         updates = graph.map(
-            (1, positions.numel, 1), lambda i: tensor[unflatten(i[1], positions.shape)] if tensor else number(source, target.dtype)
+            (1, positions.numel, 1),
+            lambda i: tensor[unflatten(i[1], positions.shape)] if tensor else number(source, target.dtype),
         )
         return _write(
-            graph, target, places, updates, lambda _, place, __: unflatten(at(place, base.numel), base.shape),
-            reduction and _COMBINE[reduction], include_base=include_base,
+            graph,
+            target,
+            places,
+            updates,
+            lambda _, place, __: unflatten(at(place, base.numel), base.shape),
+            reduction and _COMBINE[reduction],
+            include_base=include_base,
         )
 
     result = totals = into(base, args.get("src", args.get("value")))

@@ -1,13 +1,14 @@
 """Sorting, and searching sorted rows."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
-from vkdelegate.runtime.graph.dtypes import FLOATS, extremes, math_dtype, promote
-from vkdelegate.runtime.graph.expr import Expr, below, call, constant, lookup, number, where
-from vkdelegate.runtime.graph.index import Shape, Size, limits, minimum, product
+from vkdelegate.runtime.graph.dtypes import FLOATS, math_dtype, promote
+from vkdelegate.runtime.graph.expr import Expr, below, call, lookup, number, where
+from vkdelegate.runtime.graph.index import Shape, Size, clamp, limits, product
 from vkdelegate.runtime.graph.values import SORT_BLOCK, Sort, Value
-from vkdelegate.runtime.ops.common import as_rows, as_type, at_least_1d, axis_of, last_axis_to, static
+from vkdelegate.runtime.ops.common import as_rows, as_type, at_least_1d, axis_of, last_axis_to
 from vkdelegate.runtime.ops.views import narrow
 from vkdelegate.runtime.registry import Args, register_aten
 
@@ -27,12 +28,23 @@ def sort_key(value: Expr) -> Expr:
     return value if value.dtype == "int64" else value.to("int32")
 
 
-def _count_leading(length: Expr, longest: int, holds: Callable[[Expr], Expr]) -> Expr:
-    """A binary search: how many of the first `length` positions satisfy `holds`, which starts true and turns false."""
-    count = constant(0, "int32")
+def _count_leading(
+    graph: ComputeGraph,
+    shape: Shape,
+    length: Callable[[Shape], Expr],
+    longest: int,
+    holds: Callable[[Shape, Expr], Expr],
+) -> Value:
+    """A binary search at each index: for how many of the first `length` positions `holds` stays true."""
+
+    def try_bit(known: Value, bit: int, index: Shape) -> Expr:
+        trial = known[index] + (1 << bit)
+        last = call("maximum", call("minimum", trial, length(index)) - 1, 0)
+        return where((trial <= length(index)) & holds(index, last), trial, known[index])
+
+    count = graph.full(shape, 0, "int32")
     for bit in reversed(range(longest.bit_length())):
-        trial = count + (1 << bit)
-        count = where((trial <= length) & holds(call("maximum", call("minimum", trial, length) - 1, 0)), trial, count)
+        count = graph.map(shape, functools.partial(try_bit, count, bit))
     return count
 
 
@@ -40,20 +52,22 @@ def _merge(graph: ComputeGraph, keys: Value, order: Value, run: int) -> Value:
     """Join pairs of sorted runs. Each element finds its place by searching the other run."""
     length, ordered = keys.shape[1], take(graph, keys, order, must_store=True)
 
-    def write(index: Shape) -> tuple[Shape, Expr]:
-        row, position = index
-        pair_start, is_second = position // (2 * run) * (2 * run), position // run % 2
-        other_start = pair_start + (1 - is_second) * run
-        other_length = call("minimum", call("maximum", number(length - other_start), 0), run)
+    def pair_start(index: Shape) -> Size:
+        return index[1] // (2 * run) * (2 * run)
 
-        def goes_before(other: Expr) -> Expr:
-            key = ordered[row, at(call("minimum", number(other_start) + other, number(length - 1)), length)]
-            return where(below(0, is_second), key <= ordered[index], key < ordered[index])
+    def other_start(index: Shape) -> Size:
+        return pair_start(index) + (1 - index[1] // run % 2) * run
 
-        place = number(pair_start + position % run) + _count_leading(other_length, run, goes_before)
-        return (row, at(place, length)), order[index]
+    def goes_before(index: Shape, other: Expr) -> Expr:
+        key = ordered[index[0], at(call("minimum", number(other_start(index)) + other, number(length - 1)), length)]
+        return where(below(0, index[1] // run % 2), key <= ordered[index], key < ordered[index])
 
-    return graph.scatter(order, order.shape, write)
+    before = _count_leading(
+        graph, order.shape, lambda index: number(clamp(length - other_start(index), 0, run)), run, goes_before
+    )
+    return graph.scatter(
+        order, order.shape, lambda i: ((i[0], at(number(pair_start(i) + i[1] % run) + before[i], length)), order[i])
+    )
 
 
 def stable_order(graph: ComputeGraph, keys: Value, wanted: Size | None = None) -> Value:
@@ -66,7 +80,7 @@ def stable_order(graph: ComputeGraph, keys: Value, wanted: Size | None = None) -
         heads = graph.map((rows, count), lambda i: order[i[0], i[1] // wanted * SORT_BLOCK + i[1] % wanted])
         return take(graph, heads, stable_order(graph, take(graph, keys, heads), wanted))
     run = SORT_BLOCK
-    while run < min(limits(length)[1], 2**30):
+    while run < min(limits(length)[1], 2**29):
         order, run = _merge(graph, keys, order, run), 2 * run
     return order if wanted is None else narrow(graph, order, 1, 0, wanted)
 
@@ -92,13 +106,15 @@ def search_sorted(graph: ComputeGraph, args: Args) -> Value:
     length, dtype = rows.shape[-1], promote(rows.dtype, values.dtype)
     right = args.right or args.get("side") == "right"
 
-    def element(index: Shape) -> Expr:
-        wanted = values[index].to(dtype).to(math_dtype(dtype))
+    def goes_before(index: Shape, position: Expr) -> Expr:
+        entry, wanted = (
+            read.to(dtype).to(math_dtype(dtype))
+            for read in (rows[(*index[: rows.rank - 1], at(position, length))], values[index])
+        )
+        goes_after: Expr = entry > wanted if right else entry >= wanted
+        return ~goes_after
 
-        def goes_before(position: Expr) -> Expr:
-            entry = rows[(*index[: rows.rank - 1], at(position, length))].to(dtype).to(math_dtype(dtype))
-            return ~(entry > wanted if right else entry >= wanted)
-
-        return _count_leading(number(length), limits(length)[1], goes_before).to(args.result.dtype)
-
-    return graph.map(args.result.shape, element)
+    return graph.cast(
+        _count_leading(graph, args.result.shape, lambda _: number(length), limits(length)[1], goes_before),
+        args.result.dtype,
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
-from vkdelegate.runtime.graph.expr import Expr, below, constant, guard, in_range, number
+from vkdelegate.runtime.graph.expr import Expr, below, guard, in_range, number
 from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, clamp, maximum, minimum
 from vkdelegate.runtime.graph.values import Value
 from vkdelegate.runtime.ops.common import axes_of, axis_of, from_end, replaced, static
@@ -111,19 +111,25 @@ def slice_scatter(graph: ComputeGraph, args: Args) -> Value:
 def select_scatter(graph: ComputeGraph, args: Args) -> Value:
     axis, source = axis_of(args.dim, args.self.rank), graph.cast(args.src, args.self.dtype)
     position = from_end(args.index, args.self.shape[axis])
-    return graph.map(args.self.shape, lambda i: guard(in_range([i[axis] - position], [1]), source[replaced(i, axis)], args.self[i]))
+    return graph.map(
+        args.self.shape, lambda i: guard(in_range([i[axis] - position], [1]), source[replaced(i, axis)], args.self[i])
+    )
 
 
 @register_aten("flip")
 def flip(graph: ComputeGraph, args: Args) -> Value:
     value, axes = args.self, axes_of(args.dims, args.self.rank) if args.dims else []
-    return graph.map(value.shape, lambda i: value[[value.shape[a] - 1 - part if a in axes else part for a, part in enumerate(i)]])
+    return graph.map(
+        value.shape, lambda i: value[[value.shape[a] - 1 - part if a in axes else part for a, part in enumerate(i)]]
+    )
 
 
 @register_aten("repeat")
 def repeat(graph: ComputeGraph, args: Args) -> Value:
     value, added = args.self, len(args.repeats) - args.self.rank
-    return graph.map(args.result.shape, lambda i: value[[part % size for part, size in zip(i[added:], value.shape, strict=True)]])
+    return graph.map(
+        args.result.shape, lambda i: value[[part % size for part, size in zip(i[added:], value.shape, strict=True)]]
+    )
 
 
 def _diagonal_axes(args: Args) -> tuple[int, int, int, int]:
@@ -173,13 +179,17 @@ def _unpadded(index: Shape, padding: Sequence[Size]) -> list[Size]:
 
 @register_aten("constant_pad_nd")
 def constant_pad(graph: ComputeGraph, args: Args) -> Value:
-    return graph.map(args.result.shape, lambda i: args.self.get(_unpadded(i, args.pad), number(args.value, args.self.dtype)))
+    return graph.map(
+        args.result.shape, lambda i: args.self.get(_unpadded(i, args.pad), number(args.value, args.self.dtype))
+    )
 
 
 def _register_edge_pad(overloads: str, inward: Callable[[Size, Size], Size]) -> None:
     @register_aten(overloads)
     def pad(graph: ComputeGraph, args: Args) -> Value:
-        return graph.map(args.result.shape, lambda i: args.self[list(map(inward, _unpadded(i, args.padding), args.self.shape))])
+        return graph.map(
+            args.result.shape, lambda i: args.self[list(map(inward, _unpadded(i, args.padding), args.self.shape))]
+        )
 
 
 _register_edge_pad("replication_pad1d replication_pad2d replication_pad3d", lambda part, size: clamp(part, 0, size - 1))
@@ -193,4 +203,7 @@ _register_edge_pad(
 def as_strided(graph: ComputeGraph, args: Args) -> Value:
     require(args.self.rank == 1, "the memory layout of its input is not known")
     start = args.get("storage_offset", 0)
-    return graph.map(args.result.shape, lambda i: args.self[start + sum(part * step for part, step in zip(i, args.stride, strict=True)),])
+    return graph.map(
+        args.result.shape,
+        lambda i: args.self[start + sum(part * step for part, step in zip(i, args.stride, strict=True)),],
+    )
