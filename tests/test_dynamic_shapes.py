@@ -44,7 +44,7 @@ def test_images_of_any_size():
         nn.AdaptiveAvgPool2d(1),
     )
     run = delegated(model, R(2, 3, 32, 40), dynamic=({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},))
-    for shape in ((1, 3, 17, 23), (3, 3, 64, 16)):
+    for shape in ((1, 3, 19, 23), (3, 3, 64, 16)):
         x = R(shape)
         assert_matches(run(x), model(x))
 
