@@ -13,8 +13,7 @@ import torch
 from vkdelegate.partitioner.torch_private import pytree
 from vkdelegate.runtime.containers import Fields
 from vkdelegate.runtime.graph.index import typical
-from vkdelegate.runtime.schema import ProgramRecord, Ref, SizeArgument, decode_size, decode_symbols
-from vkdelegate.runtime.session import literal
+from vkdelegate.runtime.schema import ProgramRecord, Ref, SizeArgument, decode_size, decode_symbols, literal
 from vkdelegate.shaders.errors import FileError, InputError
 from vkdelegate.trees import PytreeContainers
 

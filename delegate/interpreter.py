@@ -9,8 +9,8 @@ import torch
 
 from vkdelegate import operators  # noqa: F401  (registers them)
 from vkdelegate.partitioner.torch_private import OpOverload, schema_of
+from vkdelegate.runtime.host import Step, Values
 from vkdelegate.runtime.schema import FORMULAS, Argument, Items, Named, Node, Ref, SizeArgument, Subgraph, decode_size
-from vkdelegate.runtime.session import Step, Values
 from vkdelegate.shaders.errors import Error, InputError
 
 Reader = Callable[[Values, Mapping[str, int]], Any]

@@ -9,11 +9,12 @@ from vkdelegate import tensors
 from vkdelegate.interpreter import host_step
 from vkdelegate.partitioner.records import type_name
 from vkdelegate.partitioner.report import Report
-from vkdelegate.runtime.driver import Driver, Stats
+from vkdelegate.runtime.driver import Driver
 from vkdelegate.runtime.file import Saved
 from vkdelegate.runtime.graph.dtypes import Array
+from vkdelegate.runtime.host import Host, Step
 from vkdelegate.runtime.schema import Node
-from vkdelegate.runtime.session import Host, Session, Step
+from vkdelegate.runtime.session import Session, SessionControls
 from vkdelegate.runtime.signature import Given
 from vkdelegate.shaders.errors import InputError
 from vkdelegate.trees import PytreeContainers
@@ -46,7 +47,7 @@ class TorchHost(PytreeContainers, Host):
         return host_step(node)
 
 
-class Module(torch.nn.Module):
+class Module(SessionControls, torch.nn.Module):
     """Called as `exported.module()` is, with CPU tensors. It is for inference: results carry no gradient."""
 
     def __init__(self, saved: Saved, driver: Driver) -> None:
@@ -56,26 +57,10 @@ class Module(torch.nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.session(args, kwargs)
 
-    def reset(self) -> None:
-        """Put mutated buffers back to their saved values."""
-        self.session.reset()
-
-    def close(self) -> None:
-        """Free the device's memory now, without waiting for collection."""
-        self.session.close()
-
-    @property
-    def stats(self) -> Stats:
-        return self.session.stats
-
     @property
     def report(self) -> Report:
         """The program's report, with the partitions that this device cannot run among the fallbacks."""
         return Report.of(self.session.saved.record, self.session.refused)
-
-    @property
-    def device_name(self) -> str:
-        return self.session.driver.capabilities.name
 
     def extra_repr(self) -> str:
         return self.device_name

@@ -8,14 +8,15 @@ from torch import fx
 
 from vkdelegate import tensors
 from vkdelegate.partitioner import Recorder, judge, tag_partitions
-from vkdelegate.partitioner.records import named_arguments
+from vkdelegate.partitioner.records import named_arguments, type_name
 from vkdelegate.partitioner.sizes import Sizes
 from vkdelegate.partitioner.steps import make_steps
 from vkdelegate.partitioner.torch_private import pytree
 from vkdelegate.passes.model import Model, match
-from vkdelegate.runtime.file import Saved
+from vkdelegate.runtime.file import STORABLE_DTYPES, Saved
 from vkdelegate.runtime.graph.dtypes import Array
 from vkdelegate.runtime.schema import Argument, ProgramRecord
+from vkdelegate.shaders.errors import Error
 from vkdelegate.trees import tree_of
 
 aten = torch.ops.aten
@@ -59,6 +60,8 @@ def _is_attention_cache(node: fx.Node) -> bool:
 def _stored(model: Model, node: fx.Node) -> Array:
     """A copy, so that the program does not change when the caller's model does."""
     tensor = model.tensors[node]
+    if (kind := type_name(tensor.dtype, tensor.layout)) not in STORABLE_DTYPES.values():
+        raise Error(f"{node.meta.get('weight_name', node.name)} is {kind}, which a program cannot hold as a weight.")
     may_narrow = model.precision == "fp16" and tensor.dtype == torch.float32 and tensor.dim() > 1
     if (
         may_narrow

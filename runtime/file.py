@@ -22,7 +22,7 @@ from vkdelegate.shaders.errors import FileError
 
 # The limit of the safetensors format.
 MAX_HEADER_BYTES = 100_000_000
-_DTYPES = {
+STORABLE_DTYPES = {
     "F64": "float64",
     "F32": "float32",
     "F16": "float16",
@@ -70,7 +70,7 @@ def save(saved: Saved, path: str | os.PathLike[str]) -> None:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
-    except (OSError, KeyError, safetensors.SafetensorError) as error:
+    except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"Cannot write {os.fspath(path)}: {getattr(error, 'strerror', None) or error}") from error
     finally:
         with contextlib.suppress(OSError):
@@ -98,7 +98,7 @@ def malformed(what: str) -> Iterator[None]:
 
 
 def _tensor(data: memoryview, entry: _Entry) -> Array:
-    dtype, (start, end) = numpy_dtype(_DTYPES[entry.dtype]), entry.data_offsets
+    dtype, (start, end) = numpy_dtype(STORABLE_DTYPES[entry.dtype]), entry.data_offsets
     if not 0 <= start <= end <= len(data) or end - start != math.prod(entry.shape) * dtype.itemsize:
         raise ValueError("a tensor lies outside the file")
     return np.frombuffer(data[start:end], dtype).reshape(entry.shape)

@@ -152,3 +152,8 @@ def references(argument: Argument) -> Iterator[int]:
 
 def node_inputs(node: Node) -> list[int]:
     return [value for argument in node.arguments.values() for value in references(argument)]
+
+
+def literal(argument: Argument) -> Any:
+    """An input or a result that is a plain Python value."""
+    return float(argument.text) if isinstance(argument, Named) else argument

@@ -4,26 +4,24 @@ import contextlib
 import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkdelegate.runtime.build import build_graph
-from vkdelegate.runtime.containers import Containers, leaf_count
+from vkdelegate.runtime.containers import leaf_count
 from vkdelegate.runtime.driver import Driver, Runner, Stats
 from vkdelegate.runtime.file import Saved, malformed
 from vkdelegate.runtime.graph.dtypes import Array, numpy_dtype
 from vkdelegate.runtime.graph.index import evaluate
+from vkdelegate.runtime.host import Host, Step, Values
 from vkdelegate.runtime.schema import (
     Argument,
-    Named,
-    Node,
     Partition,
     Ref,
     SizeArgument,
     decode_size,
     decode_symbols,
+    literal,
     node_inputs,
     references,
 )
@@ -32,40 +30,6 @@ from vkdelegate.shaders.errors import Error, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from vkdelegate.runtime.executable import Executable
-
-Values = dict[int, Any]
-Step = Callable[[Values, Mapping[str, int]], None]
-
-
-class Host(Containers):
-    """The kind of tensor that callers use, and what can run beside the device. This one has only NumPy."""
-
-    def describe(self, name: str, given: Any) -> Given:
-        if not isinstance(given, np.ndarray):
-            raise InputError(f"Input {name} must be a NumPy array, but it is a {type(given).__name__}.")
-        return _dtype_names.get(given.dtype) or _dtype_names.setdefault(given.dtype, given.dtype.name), given.shape
-
-    def to_array(self, tensor: Any) -> Array:
-        return np.asarray(tensor)
-
-    def from_array(self, array: Array) -> Any:
-        return array
-
-    def clone(self, tensor: Any) -> Any:
-        return tensor.copy()
-
-    def overwrite(self, tensor: Any, contents: Any) -> None:
-        if not tensor.flags.writeable:
-            raise InputError("The program writes to an input, and that array is read-only.")
-        tensor[...] = contents
-
-    def step(self, node: Node) -> Step:
-        raise Error(
-            f"{node.operator} needs PyTorch ({node.reason or 'it cannot run on this device'}). Use vkdelegate.load."
-        )
-
-
-_dtype_names: dict[np.dtype[Any], str] = {}  # NumPy takes microseconds to make a dtype's name
 
 
 class Session:
@@ -245,5 +209,26 @@ class Session:
         return Stats(*map(sum, zip(*parts, strict=True)))
 
 
-def literal(argument: Argument) -> Any:
-    return float(argument.text) if isinstance(argument, Named) else argument
+class SessionControls:
+    """What both kinds of module offer besides a call."""
+
+    session: Session
+
+    def reset(self) -> None:
+        """Put mutated buffers back to their saved values."""
+        self.session.reset()
+
+    def close(self) -> None:
+        """Free the device's memory now, without waiting for collection."""
+        self.session.close()
+
+    @property
+    def stats(self) -> Stats:
+        return self.session.stats
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("A module holds device memory, so it cannot be copied or pickled. Make another from its program.")
+
+    @property
+    def device_name(self) -> str:
+        return self.session.driver.capabilities.name

@@ -14,6 +14,7 @@ LENGTH = Dim("length")
 ARITHMETIC = {
     "pad to a multiple": lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4)).sum(1),
     "arange": lambda x: x + torch.arange(3, 3 + 2 * x.shape[0], 2)[:, None] / x.shape[0],
+    "float arithmetic": lambda x: x / x.shape[0] ** 0.5 + 3 / x.shape[0],
     "view": lambda x: x.view(x.shape[0] * 2, 3).T.reshape(-1).exp(),
     "slices": lambda x: torch.cat([x[1:], x[-1:], x[: x.shape[0] // 2], x[::2]]) * 2,
     "softmax": lambda x: x.softmax(0) + x.mean(0) + x.cumsum(0) + x.flip(0),

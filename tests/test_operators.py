@@ -281,3 +281,13 @@ def test_float64_falls_back_with_a_reason():
     program, x = lower(lambda x: (x.double() / 3).float().relu(), R(4)), R(4)
     assert {fallback.reason for fallback in program.report.fallbacks} == {"float64 tensors are not supported"}
     assert_matches(program.module()(x), (x.double() / 3).float().relu())
+
+
+def test_a_write_in_place_waits_for_readers_of_a_value_that_a_budget_stored():
+    def model(at, *parts):
+        shared = torch.cat(parts[:5])
+        lazy = shared[2:]
+        wide = torch.cat([shared, *parts[5:]])[3:]
+        return shared.index_fill(0, at, 9.0), lazy + 1, wide[::2] + 1
+
+    check(model, torch.tensor([4]), *(R(3) for _ in range(9)))

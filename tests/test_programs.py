@@ -247,6 +247,8 @@ def test_wrong_program_and_device():
     for device in (99, "no such GPU"):
         with pytest.raises(vkdelegate.Error, match="No Vulkan device matches"):
             program.module(device)
+    with pytest.raises(vkdelegate.Error, match="cannot be copied"):
+        copy.deepcopy(program.module())
     name = program.module().device_name
     assert program.module(name[:4].upper()).device_name == name
 

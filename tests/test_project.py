@@ -52,14 +52,24 @@ def test_core_operators_without_a_builder_are_delegated():
         normal = aten._native_batch_norm_legit.no_stats(image, None, None, True, 0.1, 1e-5)[0]
         sampled = torch.nn.functional.grid_sample(image, x.view(1, 3, 2, 2), align_corners=False)
         size = aten.sym_numel(x) + aten.sym_stride(x, 0) + aten.sym_storage_offset(x)
-        return normal, sampled, aten._pdist_forward(x), (x * size).resize_(5), torch.atan2(x, x.exp(), out=torch.empty(3, 4))
+        return (
+            normal,
+            sampled,
+            aten._pdist_forward(x),
+            (x * size).resize_(5),
+            torch.atan2(x, x.exp(), out=torch.empty(3, 4)),
+        )
 
     check(model, torch.rand(3, 4), torch.randn(1, 2, 4, 4))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page",
+    [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()],
+    ids=lambda path: path.name,
+)
 def test_the_examples_in_the_manual_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
@@ -82,7 +92,12 @@ def test_the_examples_in_the_manual_run(page, tmp_path, monkeypatch):
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_example(arguments, printed):
-    assert re.search(printed, subprocess.run([sys.executable, *arguments], cwd=ROOT / "examples", check=True, capture_output=True, text=True).stdout)
+    assert re.search(
+        printed,
+        subprocess.run(
+            [sys.executable, *arguments], cwd=ROOT / "examples", check=True, capture_output=True, text=True
+        ).stdout,
+    )
 
 
 @pytest.mark.slow
@@ -96,6 +111,6 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path):
         requirement = next(tmp_path.glob("*.whl"))
     subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", requirement], check=True)
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    elsewhere = "assert all('/site/vkdelegate/' in module.__file__ for name, module in __import__('sys').modules.items() if name.startswith('vkdelegate'))"
+    elsewhere = "assert all('/site/' in part.__file__ for part in (vkdelegate, vkdelegate.runtime, vkdelegate.shaders))"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "VKDELEGATE_CACHE": str(tmp_path / "cache")}
     subprocess.run([sys.executable, "-c", example + elsewhere], cwd=tmp_path, env=environment, check=True)

@@ -15,12 +15,14 @@ from vkdelegate.passes import (  # noqa: F401
     recognize_attention,
     recognize_rms_norm,
     remove_copies,
+    tensorize_size_math,
 )
 from vkdelegate.passes.model import Model, example, match
 from vkdelegate.passes.registry import PassManager, Rewrite, register_pass
 
 BUILT_IN = (
     "anchor_strided_views",
+    "tensorize_size_math",
     "remove_copies",
     "expand_embedding_bag",
     "fold_constants",

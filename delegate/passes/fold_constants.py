@@ -7,9 +7,11 @@ import torch
 from torch import fx
 
 from vkdelegate.partitioner.blocklist import KEEP_ON_HOST
+from vkdelegate.partitioner.records import torch_name
 from vkdelegate.partitioner.torch_private import pytree
 from vkdelegate.passes.model import Model, example
 from vkdelegate.passes.registry import register_pass
+from vkdelegate.runtime.file import STORABLE_DTYPES
 
 # A result may outgrow its inputs up to this size. Past it, expanding or unpacking on the device moves fewer bytes.
 _SMALL_BYTES = 1 << 18
@@ -34,7 +36,12 @@ def _bytes(tensors: Any) -> int | None:
 
 def _is_worth_folding(node: fx.Node) -> bool:
     after, before = _bytes(node.meta.get("val")), _bytes([example(source) for source in node.all_input_nodes])
-    if after is None or before is None:
+    results = pytree.tree_leaves(node.meta.get("val"))
+    if (
+        after is None
+        or before is None
+        or any(torch_name(each.dtype) not in STORABLE_DTYPES.values() for each in results)
+    ):
         return False
     # Folding a transposed weight would store a tied one twice, and the runtime transposes at load anyway.
     is_shared_view = node.target is torch.ops.aten.permute.default and len(node.all_input_nodes[0].users) > 1

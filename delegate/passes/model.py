@@ -38,7 +38,7 @@ class Model:
         self.tensors[node] = tensor
         return node
 
-    def call(self, before: fx.Node, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    def call(self, before: fx.Node, operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
         """Add a node ahead of `before`, from which it takes its module path and source line."""
         with self.graph.inserting_before(before):
             node = self.graph.call_function(operator, args, kwargs)

@@ -182,6 +182,9 @@ class Fusion:
                 self.stored.add(worst)
                 cost = self._own_cost(value)
             self._costs[value] = cost
+        # Storing a value changes what its earlier readers point to.
+        for value in self._costs:
+            self._costs[value] = self._own_cost(value)
 
     def expand(self, value: Value, index: Sequence[Size]) -> Expr:
         """One element, in terms of stored values alone."""

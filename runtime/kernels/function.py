@@ -55,7 +55,6 @@ _BOOL_OPERATORS = _OPERATORS | {
     "bitNot": "!{}",
 }
 _WIDEST_ACCESS_BYTES = 64
-BRANCHY = False
 
 
 def slang_type(dtype: str) -> str:
@@ -252,7 +251,7 @@ class Function:
         )
         if mask is TRUE:
             code = f"{load}, {at})"
-        elif is_prefetch or BRANCHY:  # masking the result would wait for it
+        elif is_prefetch:  # masking the result would wait for it
             code = f"{wanted} ? {load}, {at}) : zeroWords<{words}>()"
         else:  # with no branch, neighbouring loads can be in flight together
             code = f"keptIf({wanted}, {load}, select({wanted}, {at}, 0)))"
