@@ -113,7 +113,7 @@ _open_once = functools.cache(Device)
 
 @functools.cache
 def _announce_software(name: str) -> None:
-    warnings.warn(f"No Vulkan GPU was found, so {name} runs on the CPU. Expect it to be slow.", stacklevel=4)
+    warnings.warn(f"No Vulkan GPU was found, so {name} runs on the CPU. Expect it to be slow.", stacklevel=5)
 
 
 def open_device(wanted: int | str | None = None) -> Device:
