@@ -54,6 +54,7 @@ def _with_aliases_as_buffers(exported: ExportedProgram) -> ExportedProgram:
 def capture(exported: ExportedProgram, blocklist: Blocklist, precision: str) -> Model:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own use of its deprecated pytree classes
+        warnings.filterwarnings("ignore", "A model attribute .* requires gradient")  # nothing here does
         functional = _with_aliases_as_buffers(exported).run_decompositions(decompositions(exported, blocklist))
         functional = without_effect_tokens(functional)
     graph, signature = functional.graph, functional.graph_signature

@@ -244,16 +244,22 @@ def test_a_driver_that_cuts_loops_short_gives_an_error(limit_device):
 def test_no_growth_over_100_000_calls_and_1_000_loads(saved):
     # Lavapipe's device memory is the process's.
     finish = """
-import gc, psutil
+import ctypes, gc, psutil
+libc = ctypes.CDLL(None)
+class Heap(ctypes.Structure): _fields_ = [("sizes", ctypes.c_size_t * 10)]
+libc.mallinfo2.restype = Heap
 x = numpy.ones((3, 8), "float32")
 def cycle():
     other = vkdelegate.runtime.load(sys.argv[1]); other(x); other.close()
 def held(action, count):
     for _ in range(count): action()
     gc.collect()
-    return psutil.Process().memory_info().rss, len(gc.get_objects()), psutil.Process().num_fds(), run.stats.device_bytes
+    libc.malloc_trim(0)  # free pages that the allocator keeps are not growth
+    process, heap = psutil.Process(), libc.mallinfo2()
+    allocated = heap.sizes[4] + heap.sizes[7]
+    return process.memory_info().rss, allocated, len(gc.get_objects()), process.num_fds(), run.stats.device_bytes
 for action, count in ((lambda: run(x), 100_000), (cycle, 1000)):
     before, after = held(action, 200), held(action, count)
-    assert after[0] - before[0] < 2e6 and after[1] - before[1] < 100 and after[2:] == before[2:], (before, after)
+    assert all(now - then < most for now, then, most in zip(after, before, (2e6, 1e5, 100, 1, 1))), (before, after)
 """
     succeeds(saved, finish=finish)

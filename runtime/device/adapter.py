@@ -158,6 +158,9 @@ def _describe(index: int, handle: Any) -> Adapter | None:
     has_matrices = (
         subgroup_size > 1 and {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModelDeviceScope"} <= features
     )
+    is_lavapipe = version_1_2.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE
+    # Lavapipe 26.2 lists matrices at other vector widths too, and then crashes compiling them.
+    has_matrices &= subgroup_size == 8 or not is_lavapipe
     capabilities = Capabilities(
         name=text(properties.deviceName),
         kind=kind,
@@ -168,8 +171,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         max_threads=1 << max_threads.bit_length() - 1,
         max_allocation=version_1_1.maxMemoryAllocationSize,
         compute_units=_compute_units(handle, available, kind),
-        cuts_loops_short=version_1_2.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE
-        and properties.driverVersion < vk.VK_MAKE_VERSION(26, 2, 0),
+        cuts_loops_short=is_lavapipe and properties.driverVersion < vk.VK_MAKE_VERSION(26, 2, 0),
         matrix_shape=_matrix_shape(handle) if has_matrices else None,
         features=frozenset(features),
     )
