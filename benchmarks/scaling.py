@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import threading
 import time
@@ -10,12 +11,11 @@ from pathlib import Path
 
 import decoders
 import models
-import psutil
 import torch
 
 import vkdelegate
 import vkdelegate.runtime
-from vkdelegate.runtime.plan import padded
+from vkdelegate.runtime.plan import Plan, padded
 
 
 class Chain(torch.nn.Module):
@@ -49,8 +49,7 @@ def arena() -> None:
     for name in models.CASES:
         model, inputs = models.make(name, 1)
         run = vkdelegate.lower(torch.export.export(model, inputs), precision="fp16").module()
-        run(*inputs)
-        plan, live = run.session.executables[0][1].last.plan, Counter()
+        plan, live = Plan(run.session.executables[0][1].schedule, {}, 1 << 31), Counter()
         for storage in plan.regions["arena"].places:
             used = [
                 number
@@ -66,15 +65,15 @@ def arena() -> None:
 
 
 def watch_load(path: Path) -> None:
-    def private_bytes() -> int:
-        memory = psutil.Process().memory_info()
-        return memory.rss - memory.shared
+    def unmapped_bytes() -> int:
+        fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return 1024 * sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem"))
 
-    samples, loaded = [private_bytes()], threading.Event()
+    samples, loaded = [unmapped_bytes()], threading.Event()
 
     def sample() -> None:
         while not loaded.wait(0.002):
-            samples.append(private_bytes())
+            samples.append(unmapped_bytes())
 
     threading.Thread(target=sample).start()
     run = vkdelegate.runtime.load(path)
@@ -91,6 +90,7 @@ def load_memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
         exported = decoders.generate.export(decoders.random_llama("llama_3.2_1b"), decoders.CACHE)
         vkdelegate.lower(exported, precision="fp16", strict=True).save(path := Path(folder, "llama.vkd"))
+        os.environ["VKDELEGATE_CACHE"] = str(Path(folder, "cache"))  # a first load, with the compiler's memory
         process = multiprocessing.get_context("spawn").Process(target=watch_load, args=(path,))
         process.start()
         process.join()

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,11 @@ from vkdelegate.runtime.plan import Dispatch, Plan
 from vkdelegate.runtime.recording import Recording, Workspace
 from vkdelegate.runtime.schedule import Schedule, schedule
 from vkdelegate.shaders import cache
-from vkdelegate.shaders.compiler import compile_kernel
+from vkdelegate.shaders.compiler import compile_kernel, release_spare_compilers
 from vkdelegate.shaders.errors import Error, InputError
 
 KEPT_RECORDINGS = 64
+_KERNELS_PER_COMPILER = 80
 
 
 class Executable:
@@ -40,7 +42,6 @@ class Executable:
             self.weights = transfer.Residents(device, weights)
             self.state = transfer.Residents(device, self.schedule.storages.states)
             building.result()
-        cache.trim()
         self._workspace = Workspace(device)
         self._recordings: OrderedDict[tuple[int, ...], Recording] = OrderedDict()
         self.last: Recording | None = None
@@ -49,9 +50,18 @@ class Executable:
         sources = [
             source for source in dict.fromkeys(kernel.source for kernel in kernels) if source not in self.pipelines
         ]
+        # The driver's builds all run side by side. Slang's take much memory each, so only tuning gets several.
+        compilers = threading.Semaphore(1 + len(sources) // _KERNELS_PER_COMPILER)
+
+        def build(source: str) -> Pipeline:
+            with compilers:
+                spirv = compile_kernel(source)
+            return self.device.pipeline(spirv)
+
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            built = pool.map(lambda source: self.device.pipeline(compile_kernel(source)), sources)
-            self.pipelines.update(zip(sources, built, strict=True))
+            self.pipelines.update(zip(sources, pool.map(build, sources), strict=True))
+        release_spare_compilers()
+        cache.trim()
 
     @property
     def stats(self) -> Stats:

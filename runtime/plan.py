@@ -1,8 +1,8 @@
 """A schedule at concrete sizes: which kernels run, on how many workgroups, and where everything lies."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from vkdelegate.runtime.graph.dtypes import item_bytes
@@ -29,11 +29,36 @@ class Region:
     blocks: list[int]  # sizes
 
 
-def place(lifetimes: Iterable[tuple[Storage, int, range]], block_limit: int) -> Region:
-    """Largest first, each in the lowest gap among those that are alive at one of its levels."""
+Lifetime = tuple[Storage, int, range]  # with its bytes and its levels
+# Keys of a storage's bytes, its levels, and the most bytes that are alive at any of them.
+_ORDERS: tuple[Callable[[int, range, int], tuple[int, int]], ...] = (
+    lambda size, levels, crowding: (-size, levels.start),
+    lambda size, levels, crowding: (-crowding, -len(levels)),
+    lambda size, levels, crowding: (-size * len(levels), levels.start),
+    lambda size, levels, crowding: (-levels.stop, -size),
+)
+_CLOSE_ENOUGH = 1.05
+
+
+def place(lifetimes: Iterable[Lifetime], block_limit: int) -> Region:
+    """No order packs every graph well, so this tries a few, until one is close to the largest set of live storages."""
+    listed, live, tried = list(lifetimes), Counter[int](), []
+    for _, size, levels in listed:
+        for level in levels:
+            live[level] += size
+    for order in _ORDERS:
+        ordered = sorted(listed, key=lambda entry: order(*entry[1:], max(live[level] for level in entry[2])))
+        tried.append(_place_in_order(ordered, block_limit))
+        if sum(tried[-1].blocks) <= _CLOSE_ENOUGH * max(live.values(), default=0):
+            break
+    return min(tried, key=lambda region: sum(region.blocks))
+
+
+def _place_in_order(lifetimes: list[Lifetime], block_limit: int) -> Region:
+    """Each in the lowest gap among those that are alive at one of its levels."""
     region = Region({}, [])
     alive: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
-    for storage, size, levels in sorted(lifetimes, key=lambda entry: -entry[1]):
+    for storage, size, levels in lifetimes:
         block = offset = 0
         for other_block, start, end in sorted({span for level in levels for span in alive[level]}):
             if other_block < block:

@@ -24,8 +24,8 @@ _TARGET_SPIRV = 6
 _GENERATE_SPIRV_DIRECTLY = 1 << 10
 _OPTION_CAPABILITY = 39
 _ROW_MAJOR = 1
-# A session keeps every module that it has loaded, about 0.8 MB each.
-_KERNELS_PER_SESSION = 64
+# A session keeps every module that it has loaded, 1 to 3 MB each.
+_KERNELS_PER_SESSION = 16
 
 _RELEASE = 2
 _GLOBAL_CREATE_SESSION, _GLOBAL_FIND_PROFILE, _GLOBAL_FIND_CAPABILITY = 3, 4, 22
@@ -104,7 +104,7 @@ def _release(instance: c_void_p) -> None:
 
 
 class _Compiler:
-    """One Slang global session. It serves one thread at a time."""
+    """One Slang global session. It serves one thread at a time, and takes about 170 MB."""
 
     def __init__(self) -> None:
         self._global = c_void_p()
@@ -136,10 +136,17 @@ class _Compiler:
         _call(self._global, _GLOBAL_CREATE_SESSION, c_int, byref(description), byref(session))
         return session
 
+    def _release_sessions(self) -> None:
+        while self._sessions:
+            _release(self._sessions.popitem()[1])
+
+    def close(self) -> None:
+        self._release_sessions()
+        _release(self._global)
+
     def compile(self, source: str) -> bytes:
         if self._compiled % _KERNELS_PER_SESSION == 0:
-            while self._sessions:
-                _release(self._sessions.popitem()[1])
+            self._release_sessions()
         self._compiled += 1
         if (target := (_MEMORY_MODEL_LINE in source, _BOUND_MEMORY_LINE in source)) not in self._sessions:
             self._sessions[target] = self._new_session(*target)
@@ -198,3 +205,10 @@ def compile_kernel(source: str) -> bytes:
         _idle_compilers.put(compiler)
     cache.put("spirv", key, spirv)
     return spirv
+
+
+def release_spare_compilers() -> None:
+    """One is kept, since starting it takes longer than most kernels do."""
+    with contextlib.suppress(queue.Empty):
+        while _idle_compilers.qsize() > 1:
+            _idle_compilers.get_nowait().close()

@@ -26,6 +26,8 @@ FLOAT32_TOLERANCE = (1e-4, 1e-5)
 SAMPLES_PER_PROGRAM = 16
 
 UNDEFINED_VALUES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# In half types eager rounds or overflows inside these, and PyTorch's decompositions do not. Float32 decides.
+ROUNDED_TOO_EARLY = {"grid_sampler_2d", "nn.functional.grid_sample", "nn.functional.soft_margin_loss"}
 # PyTorch leaves open which of several equal elements these pick, so only the values are compared.
 UNDEFINED_TIES = {"kthvalue", "median", "sort", "topk"}
 
@@ -94,8 +96,15 @@ def run_samples(op, samples):
     except Exception:  # eager or export fails, or they disagree with each other
         return [report for sample in samples for report in run_samples(op, [sample])] if len(samples) > 1 else []
     run = vkdelegate.lower(exported).module()
-    for sample, *pair in zip(samples, seeded(run, inputs()), expected, strict=True):
-        assert_sample_matches(op, sample, *pair)
+    for sample, results, wanted in zip(samples, seeded(run, inputs()), expected, strict=True):
+        try:
+            assert_sample_matches(op, sample, results, wanted)
+        except AssertionError:
+            if op.name not in ROUNDED_TOO_EARLY:
+                raise
+            widened = sample.transform(lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x)
+            exact = op(widened.input, *widened.args, **widened.kwargs)
+            assert_sample_matches(op, sample, results, [exact.to(wanted[0].dtype)])
     return [run.report]
 
 
