@@ -78,12 +78,11 @@ def watch_load(path: Path) -> None:
     threading.Thread(target=sample).start()
     run = vkdelegate.runtime.load(path)
     loaded.set()
-    # A software device's memory is the process's own.
-    on_device = run.stats.device_bytes * (run.session.driver.capabilities.kind == "software")
-    print(
-        f"A file of {path.stat().st_size / 1e6:,.0f} MB loads in "
-        f"{(max(samples) - samples[0] - on_device) / 1e6:,.0f} MB beyond the device's copy and the mapping"
-    )
+    # Some software drivers take the device's memory from the process's own, and others map it from a file.
+    grown, on_device = max(samples) - samples[0], run.stats.device_bytes
+    extra = grown - on_device if run.session.driver.capabilities.kind == "software" and grown > on_device else grown
+    size = path.stat().st_size
+    print(f"A file of {size / 1e6:,.0f} MB loads in {extra / 1e6:,.0f} MB beyond the device's copy and the mapping")
 
 
 def load_memory() -> None:
