@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -25,6 +26,7 @@ __all__ = [
     "OpOverload",
     "ShapeEnv",
     "detect_fake_mode",
+    "enable_python_dispatcher",
     "get_decompositions",
     "input_guards",
     "pytree",

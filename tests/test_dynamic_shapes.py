@@ -71,6 +71,12 @@ def test_a_branch_that_export_took_is_checked():
         run(R(6))
 
 
+def test_passes_rewrite_nodes_of_symbolic_size():
+    first, second = (nn.Linear(8, 8, bias=False).requires_grad_(False) for _ in range(2))
+    run, x = delegated(lambda x: first(x) - second(x), R(1, 4, 8), dynamic=({1: LENGTH},)), R(1, 7, 8)
+    assert_matches(run(x), first(x) - second(x))
+
+
 def test_a_length_of_zero():
     def attend(past, new):
         keys = torch.cat([past, new])[None]

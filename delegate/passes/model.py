@@ -8,7 +8,7 @@ from torch import fx
 
 from vkdelegate.partitioner.blocklist import KEEP_ON_HOST
 from vkdelegate.partitioner.records import named_arguments
-from vkdelegate.partitioner.torch_private import FakeTensorMode, ShapeEnv, detect_fake_mode
+from vkdelegate.partitioner.torch_private import FakeTensorMode, ShapeEnv, detect_fake_mode, enable_python_dispatcher
 
 _INHERITED_META = ("stack_trace", "nn_module_stack")
 
@@ -43,7 +43,8 @@ class Model:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(operator, args, kwargs)
         example_args, example_kwargs = fx.node.map_arg((args, kwargs), lambda source: source.meta["val"])
-        with self._fake_mode:
+        # Without the Python dispatcher, torch 2.11 runs C++ kernels that refuse symbolic sizes.
+        with self._fake_mode, enable_python_dispatcher():
             node.meta["val"] = operator(*example_args, **example_kwargs)
         node.meta.update({key: before.meta[key] for key in _INHERITED_META if key in before.meta})
         return node

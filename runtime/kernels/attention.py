@@ -88,8 +88,32 @@ class AttentionCosts:
 
 
 ATTENTION_COSTS = {
-    True: AttentionCosts(1.4, 3.89, 0.0777, 0.0724, 0.131, 0.624, 2.75, 172.0, 39.9, 0.698, 17.3),
-    False: AttentionCosts(1.85, 22.3, 7.39, 0.00192, 0.0755, 0.0054, 4.57, 209.0, 137.0, 3.0, 1.08),
+    True: AttentionCosts(
+        product=1.4,
+        load=3.89,
+        shared_read=0.0777,
+        softmax=0.0724,
+        score=0.131,
+        step_wait=0.624,
+        launch=2.75,
+        busy_threads=172.0,
+        base_registers=39.9,
+        shared_per_unit=0.698,
+        overlap=17.3,
+    ),
+    False: AttentionCosts(
+        product=0.895,
+        load=13.6,
+        shared_read=4.95,
+        softmax=0.00586,
+        score=0.0532,
+        step_wait=0.0268,
+        launch=4.43,
+        busy_threads=205.0,
+        base_registers=172.0,
+        shared_per_unit=3.0,
+        overlap=0.692,
+    ),
 }
 
 

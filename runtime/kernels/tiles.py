@@ -25,7 +25,7 @@ _BLOCKS = {
         (64, 48),
         (64, 64),
     ),
-    False: ((2, 4), (4, 4), (8, 4), (4, 8), (6, 8), (8, 8), (6, 12), (8, 12)),
+    False: ((2, 4), (4, 4), (8, 4), (4, 8), (6, 8), (8, 8)),
 }
 
 
@@ -91,6 +91,8 @@ def device_tiles(device: Capabilities, cooperative: bool) -> list[Tile]:
         if (
             max(device.subgroup_size, 16 if device.kind == "software" else 64) <= threads
             and threads.bit_count() == 1
+            # In float32 only whole, wide tiles gain from an uneven side.
+            and (cooperative or rows.bit_count() == 1 or (rows, columns, slices) == (96, 128, 1))
             and threads <= min(512, device.max_threads)
             and (rows + columns) * chunks * prefetch <= 16 * threads
             and chunks // slices <= (2 if device.kind == "software" else 8)
@@ -129,46 +131,46 @@ class Costs:
 
 COSTS = {
     True: Costs(
-        0.177,
-        0.35,
-        0.789,
-        0.182,
-        0.11,
-        0.02,
-        0.148,
-        0.105,
-        0.0701,
-        0.0181,
-        0.104,
-        0.879,
-        0.017,
-        3.3,
-        334.0,
-        42.8,
-        1.29,
-        0.695,
-        0.664,
+        product=0.177,
+        shared_read=0.35,
+        load=0.789,
+        step_threads=0.182,
+        result=0.11,
+        slice_result=0.02,
+        split_result=0.148,
+        memory_wait=0.105,
+        barrier_wait=0.0701,
+        load_wait=0.0181,
+        drain_wait=0.104,
+        split_wait=0.879,
+        gather_wait=0.017,
+        launch=3.3,
+        busy_threads=334.0,
+        base_registers=42.8,
+        sum_registers=1.29,
+        shared_per_unit=0.695,
+        overlap=0.664,
     ),
     False: Costs(
-        4.32,
-        0.266,
-        12.6,
-        0.424,
-        0.225,
-        0.00102,
-        0.5,
-        0.000603,
-        0.00046,
-        0.0555,
-        0.278,
-        1.52,
-        0.0498,
-        3.92,
-        250.0,
-        78.7,
-        1.2,
-        1.82,
-        1.93,
+        product=4.36,
+        shared_read=0.129,
+        load=2.16,
+        step_threads=0.707,
+        result=0.254,
+        slice_result=0.00237,
+        split_result=0.443,
+        memory_wait=0.00308,
+        barrier_wait=0.00131,
+        load_wait=0.106,
+        drain_wait=0.107,
+        split_wait=2.2,
+        gather_wait=0.0609,
+        launch=5.16,
+        busy_threads=256.0,
+        base_registers=133.0,
+        sum_registers=0.646,
+        shared_per_unit=2.39,
+        overlap=2.07,
     ),
 }
 _REGISTERS_PER_UNIT, _MAX_REGISTERS, _THREADS_PER_UNIT = 65536, 255, 2048
