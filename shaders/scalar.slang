@@ -13,6 +13,10 @@ bool isInfinite(float x) { return (asuint(x) & ~SIGN_BIT) == INFINITY_BITS; }
 bool isFinite(float x) { return (asuint(x) & ~SIGN_BIT) < INFINITY_BITS; }
 bool signBit(float x) { return asuint(x) >= SIGN_BIT; }
 float withSign(float magnitude, float sign) { return asfloat(asuint(magnitude) & ~SIGN_BIT | asuint(sign) & SIGN_BIT); }
+// For a factor that is a constant zero, which drivers fold even when the other is not finite.
+float multiplyByZero(float a, float b) {
+    return isFinite(a) && isFinite(b) ? asfloat((asuint(a) ^ asuint(b)) & SIGN_BIT) : notANumber();
+}
 
 // Rounding to narrow types. Drivers remove a conversion to half and back, so it is done on the bits.
 
@@ -157,7 +161,7 @@ float power(float base, float exponent) {
             product *= (left & 1) != 0 ? square : 1.0;
         magnitude = exponent > 0.0 ? product : 1.0 / product;
     }
-    return odd ? withSign(magnitude, base) : magnitude;
+    return odd && signBit(base) ? -magnitude : magnitude;
 }
 
 // Hyperbolic functions and activations.

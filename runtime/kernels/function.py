@@ -215,6 +215,9 @@ class Function:
         if isinstance(function, SlangFunction):
             self._bindings.define(function.source)
             function = function.name
+        has_zero = any(arg.kind == "constant" and arg.detail == 0 for arg in node.args)
+        if function == "multiply" and has_zero and node.dtype in FLOATS:
+            function = "multiplyByZero"
         code = apply(function, node.args[-1].dtype, *map(str, args))
         return self._let(
             kind, f"narrow_{node.dtype}({code})" if node.dtype in _NARROW and function != "select" else code, *args
