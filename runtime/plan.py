@@ -47,7 +47,7 @@ def place(lifetimes: Iterable[Lifetime], block_limit: int) -> Region:
         for level in levels:
             live[level] += size
     for order in _ORDERS:
-        ordered = sorted(listed, key=lambda entry: order(*entry[1:], max(live[level] for level in entry[2])))
+        ordered = sorted(listed, key=lambda entry: order(entry[1], entry[2], max(live[level] for level in entry[2])))
         tried.append(_place_in_order(ordered, block_limit))
         if sum(tried[-1].blocks) <= _CLOSE_ENOUGH * max(live.values(), default=0):
             break
