@@ -6,13 +6,14 @@ python benchmarks/decoders.py --models smollm2_135m llama_3.2_1b dynamic_bert
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import models
 import torch
 import transformers as hf
-from timing import TOLERANCE, milliseconds, relative_error
+from timing import TOLERANCE, compile_candidates, milliseconds, relative_error
 
 import vkdelegate
 
@@ -36,20 +37,31 @@ def random_llama(name: str) -> torch.nn.Module:
     return hf.LlamaForCausalLM(config).eval().requires_grad_(False)
 
 
-def time_decoder(name: str, options: argparse.Namespace) -> bool:
+def prepare(folder: Path, name: str, options: argparse.Namespace) -> None:
+    torch.manual_seed(0)
     model = random_llama(name)
-    tokens, positions = torch.randint(0, model.config.vocab_size, (1, PREFILL + DECODE)), torch.arange(PREFILL + DECODE)
-    expected, exported, is_right = (
-        model(tokens, use_cache=False, logits_to_keep=1).logits[0, -1],
-        generate.export(model, CACHE),
-        True,
-    )
+    tokens = torch.randint(0, model.config.vocab_size, (1, PREFILL + DECODE))
+    torch.save((tokens, model(tokens, use_cache=False, logits_to_keep=1).logits[0, -1]), folder / f"{name}.pt")
+    exported = generate.export(model, CACHE)
     for weights in options.weights:
-        run = vkdelegate.lower(
+        program = vkdelegate.lower(
             exported, precision="fp16", quantize=None if weights == "fp16" else weights, strict=True
-        ).module()
-        prompt = (tokens[:, :PREFILL], positions[:PREFILL])
-        steps = [(tokens[:, at : at + 1], positions[at : at + 1]) for at in range(PREFILL, PREFILL + DECODE)]
+        )
+        program.save(folder / f"{name}-{weights}.vkd")
+        run = program.module(options.device)  # fills the disk cache
+        for length in (PREFILL, 1) if options.tune else ():
+            compile_candidates(run, options.tries, dict.fromkeys(program.saved.record.symbols, length))
+
+
+def measure(folder: Path, name: str, options: argparse.Namespace) -> bool:
+    (tokens, expected), positions, is_right = torch.load(folder / f"{name}.pt"), torch.arange(PREFILL + DECODE), True
+    prompt = (tokens[:, :PREFILL], positions[:PREFILL])
+    steps = [(tokens[:, at : at + 1], positions[at : at + 1]) for at in range(PREFILL, PREFILL + DECODE)]
+    for weights in options.weights:
+        program = vkdelegate.load(folder / f"{name}-{weights}.vkd")
+        for inputs in (prompt, steps[DECODE // 2]) if options.tune else ():
+            vkdelegate.tune(program.module(options.device), inputs, tries=options.tries)
+        run = program.module(options.device)
         prefill = milliseconds(lambda: run(*prompt))  # noqa: B023
         decode = milliseconds(lambda: [run(*step) for step in steps])  # noqa: B023
         error, stats = relative_error(run(*steps[-1]), expected), run.stats
@@ -64,11 +76,11 @@ def time_decoder(name: str, options: argparse.Namespace) -> bool:
     return is_right
 
 
-def time_dynamic_bert() -> bool:
+def time_dynamic_bert(device: str | None) -> bool:
     model, _ = models.make("bert_base", 1)
     sizes = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", max=512)}
     exported = torch.export.export(model, models.tokens(128)(2), dynamic_shapes=((sizes,),))
-    run, errors = vkdelegate.lower(exported, precision="fp16", strict=True).module(), []
+    run, errors = vkdelegate.lower(exported, precision="fp16", strict=True).module(device), []
     print(f"\ndynamic_bert, fp16, on {run.device_name}")
     for batch, length in ((8, 512), (1, 128), (1, 16), (3, 77), (32, 128)):
         inputs = models.tokens(length)(batch)
@@ -91,12 +103,17 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=names, choices=names)
     parser.add_argument("--weights", nargs="+", default=["fp16"], choices=["fp16", "int8", "int4"])
     parser.add_argument("--kernels", type=int, default=8, help="rows of each profile")
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        results = [
-            time_decoder(name, options) if name in ARCHITECTURES else time_dynamic_bert() for name in options.models
-        ]
+    parser.add_argument("--device", help="part of the Vulkan device's name")
+    parser.add_argument("--tune", action="store_true", help="time candidate tiles first")
+    parser.add_argument("--tries", type=int, default=8, help="tiles to time for each shape, when tuning")
+    options, results = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        for name in options.models:
+            if name in ARCHITECTURES:
+                prepare(Path(scratch), name, options)
+                results.append(measure(Path(scratch), name, options))
+            else:
+                results.append(time_dynamic_bert(options.device))
     if not all(results):
         sys.exit("A result was wrong.")
 

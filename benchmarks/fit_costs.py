@@ -68,7 +68,8 @@ def main() -> None:
         for precision in ("fp32", "fp16"):
             run = vkdelegate.lower(torch.export.export(model, inputs), precision=precision).module()
             for call in run.session.partition_calls(inputs, {}):
-                measured += trials(*call, lambda ranked: spread(ranked, options.tries))
+                tried = trials(*call, lambda ranked: spread(ranked, options.tries))
+                measured += [trial for trial in tried if not trial.has_prologue]
     for kind, (estimate, costs) in MODELS.items():
         for cooperative, start in costs.items():
             if own := [

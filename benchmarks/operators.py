@@ -4,14 +4,17 @@ Bandwidth counts each input and output byte once. Inputs and outputs stay in dev
 """
 
 import argparse
+from collections.abc import Iterable, Sequence
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import vkdelegate
-from vkdelegate.runtime import recording
+from vkdelegate.runtime import overlap, recording
 
 R = torch.randn
+SIDES = (256, 4096)
 
 
 def picks(count: int, *shape: int) -> torch.Tensor:
@@ -67,9 +70,9 @@ class Call(torch.nn.Module):
         return self.function(*inputs)
 
 
-def measure(name: str, side: int) -> str:
+def measure(name: str, side: int, device: str | None) -> str:
     model, inputs = Call(name), FAMILIES[name][1](side)
-    run = vkdelegate.lower(torch.export.export(model, inputs), strict=True).module()
+    run = vkdelegate.lower(torch.export.export(model, inputs), strict=True).module(device)
     result, expected = run(*inputs), model(*inputs)
     torch.testing.assert_close(result, expected, rtol=1e-3, atol=1e-3 * expected.abs().max().item())
     profile = vkdelegate.profile(run, inputs)
@@ -80,20 +83,24 @@ def measure(name: str, side: int) -> str:
     return f"{profile.seconds * 1e6:,.1f} µs, {rate}"
 
 
+# Direct outputs would time the bus, and slices would time smaller kernels.
+@mock.patch.object(recording, "DIRECT_OUTPUT_BYTES", 0)
+@mock.patch.object(overlap, "best_counts", lambda *_: [])
+def print_table(families: Iterable[str], sides: Sequence[int], device: str | None) -> bool:
+    """A wrong result raises."""
+    print("\n| Family (fp32) | " + " | ".join(f"n = {side}" for side in sides) + " |\n|---|" + "---|" * len(sides))
+    for name in families:
+        print(f"| {name} | " + " | ".join(measure(name, side, device) for side in sides) + " |", flush=True)
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sides", nargs="+", type=int, default=[256, 4096])
+    parser.add_argument("--sides", nargs="+", type=int, default=SIDES)
     parser.add_argument("--families", nargs="+", default=list(FAMILIES), choices=FAMILIES)
+    parser.add_argument("--device", help="part of the Vulkan device's name")
     options = parser.parse_args()
-    recording.DIRECT_OUTPUT_BYTES = 0  # or the small cases would time the bus
-    print(
-        "| Family (fp32) | "
-        + " | ".join(f"n = {side}" for side in options.sides)
-        + " |\n|---|"
-        + "---|" * len(options.sides)
-    )
-    for name in options.families:
-        print(f"| {name} | " + " | ".join(measure(name, side) for side in options.sides) + " |", flush=True)
+    print_table(options.families, options.sides, options.device)
 
 
 if __name__ == "__main__":

@@ -20,13 +20,15 @@ from pathlib import Path
 import models
 import peers
 import torch
-from timing import TOLERANCE, milliseconds, relative_error
+from timing import TOLERANCE, compile_candidates, milliseconds, relative_error
 
 import vkdelegate
 from vkdelegate.runtime.device.device import open_device
 
 COLUMNS = (
     "vkdelegate",
+    "before_tuning",
+    "target",
     "cuda_graph",
     "cuda_eager",
     "ncnn",
@@ -38,7 +40,7 @@ COLUMNS = (
 )
 
 
-def lower(folder: Path, name: str, batch: int, options: argparse.Namespace) -> None:
+def prepare(folder: Path, name: str, batch: int, options: argparse.Namespace) -> None:
     torch.set_num_threads(2)
     model, inputs = models.make(name, batch)
     exported = torch.export.export(model, inputs)
@@ -46,7 +48,20 @@ def lower(folder: Path, name: str, batch: int, options: argparse.Namespace) -> N
     for precision in options.precisions:
         program = vkdelegate.lower(exported, precision=precision, strict=True)
         program.save(folder / f"{name}-{batch}-{precision}.vkd")
-        program.module(options.device)  # fills the disk cache
+        run = program.module(options.device)  # fills the disk cache
+        if options.tune:
+            compile_candidates(run, options.tries, {})
+
+
+def target(row: dict) -> dict:
+    """At batch 1, half of ncnn's time and 0.8 of CUDA-graph replay's. On a batch, CUDA eager's."""
+    shares = {"ncnn": 0.5, "cuda_graph": 0.8} if row["batch"] == 1 else {"cuda_eager": 1}
+    limits = [row[column] * share for column, share in shares.items() if column in row]
+    return {"target": min(limits)} if limits else {}
+
+
+def is_right(row: dict) -> bool:
+    return row["error"] <= TOLERANCE[row["precision"]]
 
 
 def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) -> list[dict]:
@@ -59,13 +74,17 @@ def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) ->
         cpu_time = milliseconds(partial(model, *inputs), options.seconds)
     for precision in options.precisions:
         path = folder / f"{name}-{batch}-{precision}.vkd"
+        row = {"model": name, "batch": batch, "precision": precision}
         if options.tune:
-            vkdelegate.tune(vkdelegate.load(path).module(options.device), inputs)
+            run = vkdelegate.load(path).module(options.device)
+            row["before_tuning"] = milliseconds(partial(run, *inputs), options.seconds)
+            vkdelegate.tune(run, inputs, tries=options.tries)
+            vkdelegate.load(path).module(options.device)  # compiles what tuning changed
         run = calls = None  # so that the load builds its pipelines again, from the disk cache
         gc.collect()
         start = time.perf_counter()
         run = vkdelegate.load(path).module(options.device)
-        row = {"model": name, "batch": batch, "precision": precision, "load_seconds": time.perf_counter() - start}
+        row["load_seconds"] = time.perf_counter() - start
         row |= {"error": relative_error(run(*inputs), expected), "cpu_eager": cpu_time}
         row |= {"dispatches": run.stats.dispatches, "barriers": run.stats.barriers}
         calls = {"vkdelegate": partial(run, *inputs)}
@@ -82,11 +101,18 @@ def measure(folder: Path, name: str, batch: int, options: argparse.Namespace) ->
         row |= {column: milliseconds(call, options.seconds) for column, call in calls.items()}
         print(f"\n{name}, batch {batch}, {precision}: {row['vkdelegate']:.3f} ms")
         print(vkdelegate.profile(run, inputs, repeats=3).table(rows=options.kernels), flush=True)
-        rows.append(row)
+        rows.append(row | target(row))
     return rows
 
 
-def print_table(rows: list[dict]) -> None:
+def print_device(wanted: str | None) -> None:
+    device = open_device(wanted).capabilities
+    print(f"{device.name}, {device.driver}, torch {torch.__version__}")
+
+
+def report(rows: list[dict], options: argparse.Namespace) -> None:
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
     columns = ["model", "batch", "precision", *(column for column in COLUMNS if any(column in row for row in rows))]
     print("\nMilliseconds a call; the error is relative to the largest output; the load is a second one.\n")
     print("| " + " | ".join(columns) + " |\n|" + "---|" * len(columns))
@@ -95,17 +121,22 @@ def print_table(rows: list[dict]) -> None:
         print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", default=["main"], choices=["main", "wide", *models.CASES])
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precisions", nargs="+", default=["fp32", "fp16"], choices=["fp32", "fp16"])
     parser.add_argument("--device", help="part of the Vulkan device's name")
-    parser.add_argument("--tune", action="store_true", help="time candidate tiles first")
+    parser.add_argument("--tries", type=int, default=8, help="tiles to time for each shape, when tuning")
     parser.add_argument("--ncnn", action="store_true", help="time ncnn too, at batch 1 (pip install ncnn pnnx)")
     parser.add_argument("--seconds", type=float, default=0.3, help="how long to time each call")
     parser.add_argument("--kernels", type=int, default=12, help="rows of each profile")
     parser.add_argument("--json", type=Path, help="also write the table here")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=["main"], choices=["main", "wide", *models.CASES])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
+    parser.add_argument("--tune", action="store_true", help="time candidate tiles first")
+    add_options(parser)
     options = parser.parse_args()
     names = [
         name for chosen in options.models for name in {"main": models.MAIN, "wide": models.WIDE}.get(chosen, [chosen])
@@ -116,15 +147,12 @@ def main() -> None:
         with ProcessPoolExecutor(
             max(1, min(len(cases), (os.cpu_count() or 2) // 2)), multiprocessing.get_context("spawn")
         ) as pool:
-            for lowering in [pool.submit(lower, Path(scratch), *case, options) for case in cases]:
+            for lowering in [pool.submit(prepare, Path(scratch), *case, options) for case in cases]:
                 lowering.result()
-        device = open_device(options.device).capabilities
-        print(f"{device.name}, {device.driver}, torch {torch.__version__}")
+        print_device(options.device)
         rows = [row for case in cases for row in measure(Path(scratch), *case, options)]
-    print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
-    if wrong := [row for row in rows if not row["error"] <= TOLERANCE[row["precision"]]]:
+    report(rows, options)
+    if wrong := [row for row in rows if not is_right(row)]:
         sys.exit(f"Wrong results: {wrong}")
 
 

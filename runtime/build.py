@@ -27,7 +27,7 @@ from vkdelegate.shaders.errors import UnsupportedError
 
 class GraphBuilder:
     def __init__(self, precision: str, records: Sequence[ValueRecord], symbols: Mapping[str, Size]) -> None:
-        self.graph = ComputeGraph(precision)
+        self.graph = ComputeGraph(precision, is_static=not symbols)
         self.values: dict[int, Value] = {}
         self._records, self._symbols = records, symbols
 

@@ -32,11 +32,11 @@ class Workspace:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.buffers: dict[tuple[str, int, Memory], Buffer] = {}
+        self.buffers: dict[tuple[str, int, int, Memory], Buffer] = {}
         self.generation = 0  # moves when a buffer is replaced
 
-    def buffer(self, role: str, block: int, size: int, memory: Memory) -> Buffer:
-        key = (role, block, memory)
+    def buffer(self, role: str, slot: int, block: int, size: int, memory: Memory) -> Buffer:
+        key = (role, slot, block, memory)
         old = self.buffers.get(key)
         if old is None or old.size < size:
             if old:
@@ -63,13 +63,17 @@ class Recording:
         pipelines: Mapping[str, Pipeline],
         residents: Sequence[transfer.Residents],
         *,
+        slot: int = 0,
         timed: bool = False,
     ) -> None:
-        """A timed recording runs the dispatches one at a time, between timestamps."""
+        """Recordings in different slots can be in flight together.
+
+        A timed one runs the dispatches one at a time, between timestamps.
+        """
         self.plan = plan
         self.dispatches = sum(map(len, plan.levels))
         self.barriers = max(0, len(plan.levels) - 1)
-        self._timed = timed
+        self._slot, self._timed = slot, timed
         self._commands: Commands
         self.submits: list[Commands] = []
         self._keep: list[object] = list(residents)  # what kernels reach by address
@@ -106,7 +110,9 @@ class Recording:
 
     def _bind(self, role: str, memory: Memory) -> list[Buffer]:
         region = self.plan.regions[role]
-        buffers = [self._workspace.buffer(role, block, size, memory) for block, size in enumerate(region.blocks)]
+        # The device runs one recording after another, so only what the host touches needs a copy for each.
+        slot = 0 if role in ("arena", "counters") else self._slot
+        buffers = [self._workspace.buffer(role, slot, block, size, memory) for block, size in enumerate(region.blocks)]
         self._keep += buffers
         for storage, (block, offset) in region.places.items():
             self._addresses[storage] = buffers[block].address + offset
@@ -161,9 +167,11 @@ class Recording:
                     self._commands.barrier()
                     self._commands.timestamp()
 
-    def run(self) -> None:
-        for commands in self.submits:
+    def start(self) -> None:
+        self.error[0] = 0
+        for commands in self.submits[:-1]:
             commands.run()
+        self.submits[-1].submit()
 
     def wait(self) -> None:
         for commands in self.submits:

@@ -8,6 +8,7 @@ from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph import index
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph
 from vkdelegate.runtime.graph.fusion import Fusion
+from vkdelegate.runtime.graph.values import Value
 from vkdelegate.runtime.kernels.choice import Choice, choose
 from vkdelegate.runtime.kernels.kernel import Job, Kernel
 from vkdelegate.runtime.kernels.storage import Storage, Storages
@@ -22,11 +23,14 @@ class Schedule:
     def kernels(self) -> list[Kernel]:
         return [kernel for level in self.levels for choice in level for kernel in choice.kernels.values()]
 
-    def replacing(self, choices: dict[Job, Choice]) -> "Schedule":
-        return dataclasses.replace(self, levels=[[choices.get(old.job, old) for old in level] for level in self.levels])
+    def replacing(self, choices: dict[Value, Choice]) -> "Schedule":
+        """`choices` are by form."""
+        return dataclasses.replace(
+            self, levels=[[choices.get(old.job.form, old) for old in level] for level in self.levels]
+        )
 
 
-def schedule(graph: ComputeGraph, device: Capabilities) -> Schedule:
+def schedule(graph: ComputeGraph, device: Capabilities, *, prologues: bool = True) -> Schedule:
     """Each kernel runs as late as it can, which keeps its result alive for the shortest time."""
     fusion = Fusion(graph)
     storages = Storages(fusion)
@@ -37,7 +41,7 @@ def schedule(graph: ComputeGraph, device: Capabilities) -> Schedule:
     for result, form in fusion.kernels():
         if not storages.is_needed(result):
             continue
-        choice = choose(Job(form, result, storages, device))
+        choice = choose(Job(form, result, storages, device), prologues=prologues)
         used = {storage for kernel in choice.kernels.values() for storage in kernel.pointers} - {storages.error}
         writes = {storage for kernel in choice.kernels.values() for storage in kernel.written}
         level = 1 + max(((touched if storage in writes else written)[storage] for storage in used), default=-1)

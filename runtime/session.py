@@ -185,9 +185,7 @@ class Session:
             for _, executable in self.executables:
                 if not isinstance(executable, Executable) or not executable.last:
                     raise Error("Only the default driver can time kernels.")
-                calls.append(
-                    (executable, [array.copy() for array in executable.last.inputs], executable.last.plan.symbols)
-                )
+                calls.append((executable, *executable.last_call()))
             return calls
 
     def reset(self) -> None:

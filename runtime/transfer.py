@@ -1,9 +1,11 @@
 """Moves arrays between host and device memory."""
 
 import functools
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +30,19 @@ def _copiers() -> ThreadPoolExecutor:
 
 def copy(target: Array, source: Array) -> None:
     """Copy between arrays of one shape and any strides."""
-    parts = min(_THREADS, target.nbytes // _BYTES_PER_THREAD)
+    _copy_in_parts(target, source, min(_THREADS, target.nbytes // _BYTES_PER_THREAD))
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An array whose pages are already there, so that a later copy into it takes no page faults."""
+    array = np.empty(shape, dtype)
+    if parts := min(_THREADS, array.nbytes // _BYTES_PER_THREAD):
+        pages = array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE]
+        _copy_in_parts(pages, np.zeros_like(pages), parts)
+    return array
+
+
+def _copy_in_parts(target: Array, source: Array, parts: int) -> None:
     if parts < 2:
         target[...] = source
         return
@@ -80,6 +94,7 @@ class Residents:
             return
         staging = Buffer(self._device, min(_STAGING_BYTES, max(self._region.blocks)), Memory.HOST)
         commands, used = Commands(self._device), 0
+        commands.barrier("kernel", "copy")
         for storage, (block, offset) in self._region.places.items():
             for slab in _slabs(storage.held, staging.size):
                 size = slab.nbytes

@@ -1,5 +1,7 @@
 // Trading values between the threads of a workgroup. Every thread must make the same calls.
 
+#pragma once
+
 groupshared uint mailbox[THREADS];
 
 // The value that thread `thread ^ distance` passed.

@@ -19,6 +19,7 @@ struct Tile {
     int group, batch, row, column;
 }
 
+#include "prologue.slang"
 #include "split_k.slang"
 #if COOPERATIVE
 #include "gemm_cooperative.slang"
@@ -72,6 +73,7 @@ void run(int group, int thread) {
     Tile tile = { group, tileBatch(index), tileRow(index), tileColumn(index) };
     int steps = stepCount(), first = uint(group) % SPLITS * steps;
 
+    prepareLines(tile.batch, tile.row, thread);
     Step ahead[PREFETCH];
     [ForceUnroll] for (int turn = 0; turn < PREFETCH; turn++)
         if (turn < steps)

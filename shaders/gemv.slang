@@ -6,6 +6,7 @@
 // When NORMALIZES, also loadNormalized: the row whose root mean square divides the sums.
 
 #include "exchange.slang"
+#include "prologue.slang"
 
 static const int SHUFFLED = DEPTH_THREADS < SUBGROUP_SIZE ? DEPTH_THREADS : SUBGROUP_SIZE;
 groupshared float sharedSums[THREADS / SHUFFLED][COLUMNS];
@@ -27,6 +28,7 @@ void addThreads(inout float sums[COLUMNS], int thread) {
 
 void run(int group, int thread) {
     int batch = tileBatch(group), row = tileRow(group), run = tileRun(group) + thread / DEPTH_THREADS;
+    prepareLines(batch, row, thread);
     float sums[COLUMNS], squares = 0.0;
     [ForceUnroll] for (int j = 0; j < COLUMNS; j++)
         sums[j] = 0.0;

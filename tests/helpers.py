@@ -63,7 +63,8 @@ def check(model, *args, kwargs=None, precision="fp32", **options):
 
 def kernel_names(run):
     """Of the last call, in order."""
-    levels = (level for _, executable in run.session.executables for level in executable.last.plan.levels)
+    recordings = (recording for _, executable in run.session.executables for recording in executable.last)
+    levels = (level for recording in recordings for level in recording.plan.levels)
     return [dispatch.kernel.name for level in levels for dispatch in level]
 
 

@@ -192,7 +192,7 @@ def test_equal_layers_share_one_kernel():
 
 
 def test_independent_branches_share_their_barriers():
-    run = check(lambda x, y, z: (x @ z).softmax(1) @ (y @ z).softmax(1), R(8, 8), R(8, 8), R(8, 8))
+    run = check(lambda x, y, z: (x @ z).cumsum(1) @ (y @ z).cumsum(1), R(8, 8), R(8, 8), R(8, 8))
     assert (run.stats.dispatches, run.stats.barriers) == (5, 2)
 
 

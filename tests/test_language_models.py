@@ -100,7 +100,7 @@ def test_smollm2_generates_what_transformers_does_and_quantizes_small(smol):
     assert run.stats.dispatches <= 8 * model.config.num_hidden_layers
     ((_, executable),) = run.session.executables
     assert (
-        sum(array.nbytes for array in (*executable.last.inputs, *executable.last.outputs))
+        sum(array.nbytes for array in (*executable.last[0].inputs, *executable.last[0].outputs))
         == 16 + 4 * model.config.vocab_size
     )
 

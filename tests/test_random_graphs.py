@@ -2,6 +2,8 @@
 
 import math
 import os
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,9 @@ import torch.nn.functional as F
 from helpers import assert_matches, delegated
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+
+from vkdelegate.runtime import overlap
+from vkdelegate.runtime.kernels import choice
 
 EXAMPLES = int(os.environ.get("RANDOM_GRAPHS", "20"))
 SIZES = [1, 2, 3, 4, 6, 8, 12, 16]
@@ -100,13 +105,21 @@ def run_steps(program, outputs, *inputs):
     shape=st.lists(st.sampled_from(SIZES), min_size=1, max_size=3),
     program=st.lists(steps, min_size=5, max_size=16),
     outputs=st.lists(st.integers(0, 6), min_size=1, max_size=3),
+    takes_prologues=st.booleans(),
+    is_batched=st.booleans(),
 )
-def test_random_graph_matches_eager(precision, shape, program, outputs):
+def test_random_graph_matches_eager(precision, shape, program, outputs, takes_prologues, is_batched):
     torch.manual_seed(0)
-    inputs = torch.randn(shape), torch.randn(shape)
-    run = delegated(lambda *given: run_steps(program, outputs, *given), *inputs, precision=precision)
+    function, inputs = partial(run_steps, program, outputs), (torch.randn(shape), torch.randn(shape))
+    if is_batched:
+        function, inputs = torch.vmap(function), (torch.randn(2, *shape), torch.randn(2, *shape))
+    with (
+        mock.patch.object(choice, "_prologue_pays", lambda *_: takes_prologues),
+        mock.patch.object(overlap, "best_counts", lambda *_: [2]),
+    ):
+        run = delegated(function, *inputs, precision=precision)
     for given_inputs in (inputs, inputs[::-1]):
         # Joined, since a result that cancels to nearly zero has no scale of its own to be judged by.
-        results, expected = run(*given_inputs), run_steps(program, outputs, *given_inputs)
+        results, expected = run(*given_inputs), function(*given_inputs)
         assert [result.shape for result in results] == [wanted.shape for wanted in expected]
         assert_matches(*(torch.cat([part.flatten() for part in parts]) for parts in (results, expected)), precision)

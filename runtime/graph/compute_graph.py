@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from vkdelegate.runtime.graph.dtypes import DEVICE_DTYPES
-from vkdelegate.runtime.graph.expr import TRUE, Expr, below, constant, in_range, number, rewrite
+from vkdelegate.runtime.graph.expr import TRUE, Expr, below, constant, in_range, number, rewrite, where
 from vkdelegate.runtime.graph.index import (
     MAX_ELEMENTS,
     Shape,
@@ -29,6 +29,7 @@ from vkdelegate.runtime.graph.values import (
     Stage,
     State,
     Value,
+    column,
     coordinates,
 )
 from vkdelegate.shaders.errors import UnsupportedError
@@ -50,8 +51,8 @@ def _drop_empty_reads(body: Expr) -> Expr:
 
 
 class ComputeGraph:
-    def __init__(self, precision: str = "fp32") -> None:
-        self.precision = precision
+    def __init__(self, precision: str = "fp32", *, is_static: bool = False) -> None:
+        self.precision, self.is_static = precision, is_static
         self.values: list[Value] = []  # each after its sources
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
@@ -190,7 +191,12 @@ class ComputeGraph:
     def rows(self, source: Value, stages: Sequence[Stage], result: Expr, *, per_element: bool) -> Value:
         """A row program over the last axis of `source`."""
         shape = source.shape if per_element else source.shape[:-1]
-        return self.add(RowProgram(shape, result.dtype, source, tuple(stages), result))
+        return self.add(RowProgram(shape, result.dtype, source, tuple(stages), result, per_element))
+
+    def summaries(self, source: Value, stages: Sequence[Stage], first: Expr, second: Expr) -> Value:
+        """Two results of each row of `source`, in place of its last axis."""
+        result = where(column().equals(0), first, second)
+        return self.add(RowProgram((*source.shape[:-1], 2), result.dtype, source, tuple(stages), result, False))
 
     def contract(
         self, left: Value, right: Value, *, is_convolution: bool = False, norm: RmsNorm | None = None

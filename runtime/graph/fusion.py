@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph
 from vkdelegate.runtime.graph.dtypes import FLOATS
 from vkdelegate.runtime.graph.expr import Expr, rewrite, walk
-from vkdelegate.runtime.graph.index import Atom, Shape, Size, Symbol, flatten, leaves, substitute, typical, unflatten
+from vkdelegate.runtime.graph.index import (
+    Atom,
+    Shape,
+    Size,
+    Symbol,
+    flatten,
+    leaves,
+    product,
+    substitute,
+    typical,
+    unflatten,
+)
 from vkdelegate.runtime.graph.values import (
     Attention,
     Constant,
@@ -20,6 +31,7 @@ from vkdelegate.runtime.graph.values import (
     Value,
     bind,
     coordinates,
+    reads,
 )
 
 # 128 bytes of push constants hold this many pointers, besides those to results and the error word, and four sizes.
@@ -37,12 +49,14 @@ class _Uses:
     repeats: float = 0  # the most times that one kernel reads an element
     is_operand: bool = False  # of a matrix product, which reads each element many times
     feeds_convolution: bool = False
+    feeds_depthwise: bool = False
 
     def merge(self, other: "_Uses", scale: float) -> None:
         self.readers |= other.readers
         self.repeats = max(self.repeats, other.repeats * scale)
         self.is_operand |= other.is_operand
         self.feeds_convolution |= other.feeds_convolution
+        self.feeds_depthwise |= other.feeds_depthwise
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,8 @@ class Epilogue:
 
     producer: Value
     width: int
+    # Of a product, when the Map has more: the kernel writes the padding too.
+    columns: Size | None = None
 
 
 def only_moves(body: Expr) -> bool:
@@ -139,8 +155,9 @@ class Fusion:
             if isinstance(value, Map):
                 # A concatenation is larger than each part, and still reads it once.
                 total = sum(typical(part.numel) for part in value.sources) if value.body.kind == "guard" else 0
-                scale = typical(value.numel) / max(1, total, typical(source.numel))
+                scale = 1 if value.must_store else typical(value.numel) / max(1, total, typical(source.numel))
             self.uses[source].merge(uses, scale)
+            self.uses[source].feeds_depthwise |= isinstance(value, Map) and value.is_depthwise
         if isinstance(value, Attention) or (isinstance(value, Contraction) and not value.norm):
             for source in value.sources if isinstance(value, Contraction) else (value.key, value.value):
                 self.uses[source].is_operand = True
@@ -186,6 +203,24 @@ class Fusion:
         for value in self._costs:
             self._costs[value] = self._own_cost(value)
 
+    def pointers(self, value: Value) -> frozenset[Value]:
+        """The stored values that a read of `value` touches."""
+        return self._cost(value).pointers
+
+    def own_pointers(self, value: Value) -> frozenset[Value]:
+        """The stored values that computing `value` touches."""
+        return self._costs[value].pointers
+
+    def form_of(self, stored: Value) -> Value:
+        return self.epilogues[stored].producer if stored in self.epilogues else stored
+
+    def has_one_reader(self, stored: Value) -> bool:
+        return self.reader_count[stored] == 1 and stored not in self._results and stored not in self.overwritten
+
+    def may_change(self, stored: Value) -> bool:
+        """Whether its memory is written again during a call."""
+        return stored in self.overwritten or isinstance(stored, State)
+
     def expand(self, value: Value, index: Sequence[Size]) -> Expr:
         """One element, in terms of stored values alone."""
         return value.unchecked(index) if value in self.stored else self.compute(value, index)
@@ -219,10 +254,10 @@ class Fusion:
         return self._strides(value, self.compute(value, coordinates(value.shape)))
 
     def _strides(self, value: Value, body: Expr) -> list[int]:
-        index, reads = coordinates(value.shape), _reads(body)
-        if not reads:
+        index, found = coordinates(value.shape), reads(body)
+        if not found:
             return [0] * value.rank
-        main = max(reads, key=lambda read: (not isinstance(read.detail, Constant), typical(read.detail.numel)))
+        main = max(found, key=lambda read: (not isinstance(read.detail, Constant), typical(read.detail.numel)))
         offset = self.offset(main.detail, main.indices)
         return [abs(_sample(offset, part) - _sample(offset, 0)) for part in index]
 
@@ -235,8 +270,8 @@ class Fusion:
             return self.order[value.base]
         if isinstance(value, Map) and not value.must_store and value not in self._results:
             strides = self.read_strides(value)
-        elif isinstance(value, RowProgram) and value.rank < value.source.rank:
-            strides = self.strides(value.source)
+        elif isinstance(value, RowProgram) and not value.per_element:
+            strides = [*self.strides(value.source)[:-1], 0]
         else:
             return tuple(range(value.rank))
         # An axis along which nothing moves keeps its place.
@@ -255,10 +290,10 @@ class Fusion:
                 self._last_reader[source] = value
         for value in stored:
             if isinstance(value, Map) and value not in self.graph.updates.values():
-                reads = _reads(self.compute(value, coordinates(value.shape)))
+                found = reads(self.compute(value, coordinates(value.shape)))
                 producers = [
                     producer
-                    for producer in dict.fromkeys(read.detail for read in reads)
+                    for producer in dict.fromkeys(read.detail for read in found)
                     if isinstance(producer, Contraction | RowProgram | Attention)
                     and self.reader_count[producer] == 1
                     and producer not in self._results
@@ -266,19 +301,20 @@ class Fusion:
                 ]
                 # The deepest producer finishes last, so the others can run beside its chain.
                 for producer in sorted(producers, key=lambda producer: -depth[producer]):
-                    if self._try_epilogue(value, producer, [read for read in reads if read.detail is producer]):
+                    own = [read for read in found if read.detail is producer]
+                    if self._try_epilogue(value, producer, own) or self._try_padding(value, producer, own):
                         break
             if value not in self.order:
                 self.order[value] = self._natural_order(value)
 
-    def _try_epilogue(self, value: Map, producer: Value, reads: list[Expr]) -> bool:
+    def _try_epilogue(self, value: Map, producer: Value, found: list[Expr]) -> bool:
         """It fits when `value`, in some order of its axes, walks through the producer's memory."""
-        width = len(reads)
+        width = len(found)
         if width > (2 if isinstance(producer, Contraction) else 1) or value.numel * width != producer.numel:
             return False
         if width > 1 and producer.shape[-1] % width != 0:
             return False
-        offsets = sorted((self.offset(producer, read.indices) for read in reads), key=typical)
+        offsets = sorted((self.offset(producer, read.indices) for read in found), key=typical)
         index = coordinates(value.shape)
         order = tuple(sorted(range(value.rank), key=lambda axis: -_sample(offsets[0], index[axis])))
         walked = flatten([index[axis] for axis in order], [value.shape[axis] for axis in order])
@@ -288,6 +324,22 @@ class Fusion:
             return False
         self.order[value] = order
         self.epilogues[value] = Epilogue(producer, width)
+        return True
+
+    def _try_padding(self, value: Map, producer: Value, found: list[Expr]) -> bool:
+        """It fits when `value` is a product's rows, each rounded up to a whole chunk."""
+        if not isinstance(producer, Contraction) or not value.must_store or len(found) != 1 or not value.rank:
+            return False
+        (*rows, columns), (*row, column) = value.shape, coordinates(value.shape)
+        if (
+            not all(isinstance(size, int) for size in (columns, producer.shape[2]))
+            or not 0 < typical(columns - producer.shape[2]) <= -typical(producer.shape[2]) % 8
+            or producer.shape[:2] != (1, product(rows))
+            or found[0].indices != (0, flatten(row, rows), column)
+        ):
+            return False
+        self.order[value] = tuple(range(value.rank))
+        self.epilogues[value] = Epilogue(producer, 1, columns)
         return True
 
     def taken_over(self, copy: Map) -> Value | None:
@@ -311,17 +363,13 @@ class Fusion:
         fused = {epilogue.producer for epilogue in self.epilogues.values()}
         for value in reversed(self.graph.values):
             if value in self.stored and value not in fused and not _is_given(value):
-                yield value, self.epilogues[value].producer if value in self.epilogues else value
+                yield value, self.form_of(value)
 
 
 def index_in_order(offset: Size, shape: Shape, order: Sequence[int]) -> Shape:
     """The index at `offset` when the axes lie in memory in `order`."""
     parts = unflatten(offset, [shape[axis] for axis in order])
     return tuple(parts[order.index(axis)] for axis in range(len(shape)))
-
-
-def _reads(body: Expr) -> list[Expr]:
-    return [node for node in walk(body) if node.kind == "read"]
 
 
 def _sample(offset: Size, raised: Size) -> int:

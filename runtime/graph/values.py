@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from vkdelegate.runtime.graph.dtypes import Array
-from vkdelegate.runtime.graph.expr import Expr, Operand, below, guard, in_range, slot, walk
+from vkdelegate.runtime.graph.expr import Expr, Operand, below, guard, in_range, number, rewrite, slot, walk
 from vkdelegate.runtime.graph.index import Atom, Shape, Size, Variable, clamp, coordinate, product
 
 
@@ -75,8 +75,12 @@ class State(Value):
     array: Array
 
 
+def reads(*bodies: Expr) -> list[Expr]:
+    return [node for node in walk(*bodies) if node.kind == "read"]
+
+
 def read_values(*bodies: Expr) -> list[Value]:
-    return list(dict.fromkeys(node.detail for node in walk(*bodies) if node.kind == "read"))
+    return list(dict.fromkeys(read.detail for read in reads(*bodies)))
 
 
 @dataclass(eq=False, repr=False)
@@ -87,6 +91,7 @@ class Map(Value):
     must_store: bool = False
     # A source that is computed again here, rather than stored, on top of its other use.
     repeated: Value | None = None
+    is_depthwise: bool = False  # it holds the products of such a convolution's taps
 
     @cached_property
     def sources(self) -> Sequence[Value]:
@@ -95,7 +100,7 @@ class Map(Value):
 
 @dataclass(frozen=True)
 class Stage:
-    """Folds `term` over a row with a function from scalar.slang. `term` may use `element`, `column` and `statistic`."""
+    """Folds `term` over a row with a function from scalar.slang. `term` may use the slots below."""
 
     combine: str
     identity: float
@@ -110,21 +115,49 @@ def column() -> Expr:
     return slot("column", "int32")
 
 
+def row() -> Expr:
+    """The index along the axis before the reduced one."""
+    return slot("row", "int32")
+
+
 def statistic(stage: int, dtype: str) -> Expr:
     return slot(f"statistics.stage{stage}", dtype)
 
 
+# A row of up to this many elements is a window, which one thread folds.
+MAX_WINDOW = 49
+
+
 @dataclass(eq=False, repr=False)
 class RowProgram(Value):
-    """Reductions over the last axis of `source`, then `result`: for each element, or once a row without that axis."""
+    """Reductions over the last axis of `source`, then `result`.
+
+    That is for each element, or once a row without that axis, or for each `column` of a short axis in its place.
+    """
 
     source: Value
     stages: tuple[Stage, ...]
     result: Expr
+    per_element: bool
 
     @property
     def sources(self) -> Sequence[Value]:
         return (self.source,)
+
+    @property
+    def is_fold(self) -> bool:
+        return len(self.stages) == 1 and self.rank < self.source.rank
+
+    @property
+    def uses_row(self) -> bool:
+        return any(node is row() for node in walk(self.result, *(stage.term for stage in self.stages)))
+
+    def fill(self, body: Expr, index: Sequence[Size], current: Expr | None = None) -> Expr:
+        """A term or the result at `index` of the source, where the element is `current`."""
+        slots = {column(): number(index[-1]), row(): number(index[-2] if len(index) > 1 else 0)}
+        if current is not None:
+            slots[element(current.dtype)] = current
+        return rewrite(body, {}, lambda node: slots.get(node, node))
 
 
 @dataclass(eq=False, repr=False)

@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic, TypeVar
-
-import msgspec
-import xxhash
 
 from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph.compute_graph import require
 from vkdelegate.runtime.graph.index import Shape, Symbol, evaluate, leaves, limits
+from vkdelegate.runtime.graph.prologue import find_prologue
 from vkdelegate.runtime.graph.values import Attention, Contraction, Custom, Map, RowProgram, Scan, Scatter, Sort, Value
 from vkdelegate.runtime.kernels import attention, contractions, custom, decoding, maps, rows, sequences, tiles
 from vkdelegate.runtime.kernels.kernel import Job, Kernel
-from vkdelegate.shaders import cache
+from vkdelegate.runtime.kernels.prologue_costs import separate_time
+from vkdelegate.runtime.kernels.prologues import recomputation
+from vkdelegate.runtime.kernels.tuned import recall, remember
+from vkdelegate.shaders.errors import UnsupportedError
 
 Problem = TypeVar("Problem")
 Tile = TypeVar("Tile")
@@ -73,29 +74,12 @@ _DECODE = Family(
 )
 
 
-@functools.cache
-def _source_hash() -> str:
-    return xxhash.xxh3_64_hexdigest(
-        b"".join(Path(str(module.__file__)).read_bytes() for module in (attention, decoding, tiles))
-    )
-
-
-def _tile_key(tile_type: type, problem: object, device: Capabilities) -> bytes:
-    """A tile holds for one problem on one device and driver, while the candidates stay the same."""
-    described = vars(device) | {"features": sorted(device.features)}
-    return repr((tile_type.__name__, problem, described, _source_hash())).encode()
-
-
-def remember_tile(problem: object, device: Capabilities, tile: Any) -> None:
-    cache.put("tile", _tile_key(type(tile), problem, device), msgspec.json.encode(tile))
-
-
 def best_tile(family: AnyFamily, problem: object, device: Capabilities) -> Any:
     """The tuned tile, or else the one with the best estimate. That is cached too, since there are thousands to rank."""
-    if remembered := cache.get("tile", _tile_key(family.tile, problem, device)):
-        return msgspec.json.decode(remembered, type=family.tile)
+    if remembered := recall(family.tile, problem, device):
+        return remembered
     tile = _best_estimate(family, problem, device)
-    remember_tile(problem, device, tile)
+    remember(problem, device, tile)
     return tile
 
 
@@ -122,7 +106,13 @@ class Choice:
         """The family and its problem at these sizes."""
         sizes = [max(1, evaluate(size, symbols)) for size in self.sizes]
         family = self.families[sizes[1] > _FEW_ROWS]
-        return family, family.problem(*sizes, self.cooperative)
+        prologue = [recomputation(self.job, self.job.prologue)] if self.job.prologue else []
+        return family, family.problem(*sizes, self.cooperative, *prologue)
+
+    def with_prologue(self) -> "Choice | None":
+        """The same product, with no kernel yet, running the row program before it."""
+        job = _with_prologue(self.job) if all(isinstance(size, int) for size in self.sizes) else None
+        return dataclasses.replace(self, job=job, kernels={}) if job else None
 
     def pick(self, symbols: Mapping[str, int]) -> Kernel:
         if len(self.kernels) == 1:
@@ -139,8 +129,34 @@ def _cheapest(offered: tuple[Any, ...], family: AnyFamily, problem: object, devi
     return min(fitting, key=lambda entry: family.estimate(problem, entry[1], device), default=offered[0])
 
 
-def _tiled(job: Job, families: tuple[AnyFamily, AnyFamily], sizes: Shape, operands: Sequence[Value]) -> Choice:
+def _with_prologue(job: Job) -> Job | None:
+    prologue = find_prologue(job.storages.fusion, job.form, job.result)
+    return dataclasses.replace(job, prologue=prologue) if prologue else None
+
+
+def prologue_odds(fused: Choice, plain: Choice) -> float:
+    """The estimated time with the prologue, over that without it and with its own dispatch."""
+    (family, problem), device = fused.task({}), fused.job.device
+    try:
+        together, apart = (
+            family.estimate(each, best_tile(family, each, device), device) for each in (problem, plain.task({})[1])
+        )
+    except UnsupportedError:  # no tile has room for it
+        return math.inf
+    return together / (apart + separate_time(problem.prologue, device))
+
+
+def _prologue_pays(fused: Choice, plain: Choice) -> bool:
+    measured = recall(bool, fused.task({})[1], fused.job.device)
+    return prologue_odds(fused, plain) < 1 if measured is None else measured
+
+
+def _tiled(
+    job: Job, families: tuple[AnyFamily, AnyFamily], sizes: Shape, operands: Sequence[Value], *, prologues: bool = False
+) -> Choice:
     choice = Choice(job, {}, families, sizes, contractions.uses_matrices(job, *operands))
+    if prologues and (fused := choice.with_prologue()) and _prologue_pays(fused, choice):
+        choice = fused
     # Fragments of wide heads need more shared memory than some devices have.
     if families[1] is _ATTENTION and not _ATTENTION.candidates(choice.task({})[1], job.device):
         choice = dataclasses.replace(choice, cooperative=False)
@@ -156,10 +172,11 @@ def _tiled(job: Job, families: tuple[AnyFamily, AnyFamily], sizes: Shape, operan
     return choice
 
 
-def choose(job: Job) -> Choice:
+def choose(job: Job, *, prologues: bool) -> Choice:
+    """`prologues` lets a product run the row program before it, which then gets no kernel since nothing reads it."""
     form = job.form
     if isinstance(form, Contraction):
-        return _tiled(job, (_GEMV, _GEMM), (*form.shape, form.left.shape[-1]), form.sources)
+        return _tiled(job, (_GEMV, _GEMM), (*form.shape, form.left.shape[-1]), form.sources, prologues=prologues)
     if isinstance(form, Attention):
         batches, heads, queries, value_features = form.shape
         return _tiled(
@@ -168,4 +185,6 @@ def choose(job: Job) -> Choice:
             (batches * heads, queries, *form.key.shape[2:], value_features),
             form.sources[:3],
         )
+    if (fused := _with_prologue(job)) and rows.takes_window(fused):
+        job = fused
     return Choice(job, {(None, None): _UNTILED[type(form)](job)})

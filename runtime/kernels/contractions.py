@@ -3,7 +3,9 @@
 from vkdelegate.runtime.graph.expr import Expr, below, guard, in_range, slot
 from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, coordinate, unflatten
 from vkdelegate.runtime.graph.values import Contraction, Value
-from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter
+from vkdelegate.runtime.kernels.function import Function
+from vkdelegate.runtime.kernels.kernel import Constants, Job, Kernel, KernelWriter
+from vkdelegate.runtime.kernels.prologues import define_prologue, read_through
 from vkdelegate.runtime.kernels.storage import Storage
 from vkdelegate.runtime.kernels.tiles import Problem, Tile, chunk_elements
 
@@ -23,18 +25,27 @@ def read_operand(job: Job, operand: Value, index: Shape, *, may_be_half: bool = 
     return guard(in_range(index, operand.shape), job.read(operand, index, as_operand=may_be_half).to("float32"), 0)
 
 
+def read_left(job: Job, function: Function, index: Shape, chunk: str) -> Expr:
+    """The same for a product's left operand, through any prologue. `chunk` is the Slang for the loader's chunk."""
+    product = job.form
+    assert isinstance(product, Contraction)
+    if not job.prologue:
+        # Before its norm a residual stream may not fit in a half.
+        return read_operand(job, product.left, index, may_be_half=not product.norm)
+    element = read_through(job, function, index, f"batch, line, {chunk}")
+    return guard(in_range(index, product.left.shape), element.to("float32"), 0)
+
+
 def define_write(job: Job, writer: KernelWriter, signature: str, place: Shape, count: int) -> None:
     """The function that takes the sums of `count` neighbouring columns through the epilogue."""
     (batch, row, run), together = place, job.epilogue_width
     with writer.function(signature, count // together) as function:
         column = run * count + function.lane * together
         sums = [slot(f"sums[lane * {together} + {neighbour}]", "float32") for neighbour in range(together)]
-        job.write(
-            function, (batch, row, column), sums, below(row, job.form.shape[1]) & below(column, job.form.shape[2])
-        )
+        job.write(function, (batch, row, column), sums, below(row, job.form.shape[1]) & below(column, job.columns))
 
 
-def define_split_memory(writer: KernelWriter, tiles: Size, splits: int, floats: int) -> dict[str, int | str]:
+def define_split_memory(writer: KernelWriter, tiles: Size, splits: int, floats: int) -> Constants:
     """Where workgroups that share a tile leave `floats` sums each and count their arrivals. Returns the constants."""
     if splits > 1:
         partial_sums, arrivals = (
@@ -65,20 +76,30 @@ def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
     writer.integer("tileColumn(int group)", tile_column * tile.columns)
     writer.integer("stepCount()", steps)
 
-    batch, constants = coordinate("batch", batches), dict[str, int | str](fragment_constants(job, cooperative))
+    batch, constants = coordinate("batch", batches), Constants(fragment_constants(job, cooperative))
     chunk = coordinate("step", steps * tile.splits) * tile.chunks + coordinate("chunk", tile.chunks)
     for side, operand, lines in (
         ("Left", product.left, row_tiles * tile.rows),
         ("Right", product.right, column_tiles * tile.columns),
     ):
         with writer.function(f"uint4 load{side}(int batch, int line, int step, int chunk)", width) as function:
-            element = read_operand(job, operand, (batch, coordinate("line", lines), chunk * width + function.lane))
+            index = (batch, coordinate("line", lines), chunk * width + function.lane)
+            element = (
+                read_left(job, function, index, "step * CHUNKS + chunk")
+                if side == "Left"
+                else read_operand(job, operand, index)
+            )
             function.after(f"return {function.chunk(element, 'float16' if cooperative else 'float32')};")
         _, across, along = job.storages.fusion.strides(operand)
         constants[f"{side.upper()}_ALONG_LINES"] = "true" if 0 < across < along else "false"
     row, quad = coordinate("row", row_tiles * tile.rows), coordinate("quad", column_tiles * (tile.columns // 4))
     define_write(job, writer, "void write(int batch, int row, int quad, float4 sums)", (batch, row, quad), 4)
 
+    threads, extents = (
+        tile.threads(job.device, cooperative),
+        (batches, row_tiles * tile.rows, steps * tile.splits * tile.chunks),
+    )
+    constants |= define_prologue(job, writer, extents, width, lines=tile.rows, threads=threads)
     constants |= define_split_memory(writer, tiles, tile.splits, tile.rows * tile.columns)
     constants |= {
         "TILE_M": tile.rows,
@@ -94,8 +115,9 @@ def gemm_kernel(job: Job, problem: Problem, tile: Tile) -> Kernel:
     return writer.finish(
         f"{'gemm_cooperative' if cooperative else 'gemm'} {rows}x{columns}x{depth} [{tile}]",
         "gemm.slang",
-        threads=tile.threads(job.device, cooperative),
+        threads=threads,
         groups=tiles * tile.splits,
         constants=constants,
+        uses_subgroups="PREPARED_LINES" in constants,
         flops=2 * product.numel * depth,
     )

@@ -12,9 +12,11 @@ from vkdelegate.runtime.graph.expr import below, constant, guard, slot
 from vkdelegate.runtime.graph.index import ceil_divide, coordinate, maximum, product, unflatten
 from vkdelegate.runtime.graph.values import Attention, Contraction
 from vkdelegate.runtime.kernels.attention import AttentionProblem
-from vkdelegate.runtime.kernels.contractions import define_split_memory, define_write, read_operand
+from vkdelegate.runtime.kernels.contractions import define_split_memory, define_write, read_left, read_operand
 from vkdelegate.runtime.kernels.function import literal
-from vkdelegate.runtime.kernels.kernel import Job, Kernel, KernelWriter, power_of_two_above
+from vkdelegate.runtime.kernels.kernel import Constants, Job, Kernel, KernelWriter, power_of_two_above
+from vkdelegate.runtime.kernels.prologue_costs import added_time
+from vkdelegate.runtime.kernels.prologues import define_prologue
 from vkdelegate.runtime.kernels.tiles import Problem, can_split
 
 _WIDTH = 8
@@ -46,7 +48,10 @@ def estimate_vector(problem: Problem, tile: VectorTile, device: Capabilities) ->
     per_unit = problem.batch * problem.rows * problem.columns / tile.columns * tile.depth_threads / device.compute_units
     waiting = 0.25 * turns * (tile.columns + 1) * max(1.0, per_unit / 2048)
     adding = 0.05 * math.log2(tile.depth_threads) * tile.columns * per_unit / 2048
-    return waiting + adding + tile.threads / 1e4
+    prologue = added_time(
+        problem.prologue, turns * _WIDTH, 1, tile.threads, per_unit / tile.threads, 1024 / tile.threads
+    )
+    return waiting + adding + prologue + tile.threads / 1e4
 
 
 def gemv_kernel(job: Job, problem: Problem, tile: VectorTile) -> Kernel:
@@ -56,7 +61,7 @@ def gemv_kernel(job: Job, problem: Problem, tile: VectorTile) -> Kernel:
     turns = math.ceil(problem.depth / _WIDTH / tile.depth_threads)
     unroll = math.ceil(turns / math.ceil(turns * tile.columns / 16))
     steps, runs_per_group = ceil_divide(depth, _WIDTH * tile.depth_threads * unroll), tile.threads // tile.depth_threads
-    column_tiles = ceil_divide(columns, tile.columns * runs_per_group)
+    column_tiles = ceil_divide(job.columns, tile.columns * runs_per_group)
     groups, runs = batches * column_tiles * rows, column_tiles * runs_per_group
 
     tile_batch, tile_column, tile_row = unflatten(coordinate("group", groups), (batches, column_tiles, rows))
@@ -64,9 +69,10 @@ def gemv_kernel(job: Job, problem: Problem, tile: VectorTile) -> Kernel:
     writer.integer("tileRow(int group)", tile_row)
     writer.integer("tileRun(int group)", tile_column * runs_per_group)
     writer.integer("stepCount()", steps)
-    batch, chunk = coordinate("batch", batches), coordinate("chunk", steps * unroll * tile.depth_threads)
+    chunks = steps * unroll * tile.depth_threads
+    batch, chunk = coordinate("batch", batches), coordinate("chunk", chunks)
     operands = [("Left", contraction.left, rows), ("Right", contraction.right, runs * tile.columns)]
-    constants: dict[str, int | str] = {
+    constants: Constants = {
         "WIDTH": _WIDTH,
         "COLUMNS": tile.columns,
         "DEPTH_THREADS": tile.depth_threads,
@@ -81,8 +87,13 @@ def gemv_kernel(job: Job, problem: Problem, tile: VectorTile) -> Kernel:
             f"void load{name}(int batch, int line, int chunk, out float values[WIDTH])", _WIDTH
         ) as function:
             index = (batch, coordinate("line", lines), chunk * _WIDTH + function.lane)
-            # Before its norm a residual stream may not fit in a half.
-            function.each(f"values[lane] = {function.value(read_operand(job, operand, index, may_be_half=not norm))};")
+            element = (
+                read_left(job, function, index, "chunk")
+                if name == "Left"
+                else read_operand(job, operand, index, may_be_half=not norm)
+            )
+            function.each(f"values[lane] = {function.value(element)};")
+    constants |= define_prologue(job, writer, (batches, rows, chunks), _WIDTH, lines=1, threads=tile.threads)
     signature = "void write(int batch, int row, int run, float sums[COLUMNS])"
     define_write(job, writer, signature, (batch, coordinate("row", rows), coordinate("run", runs)), tile.columns)
     name, flops = f"gemv {rows}x{columns}x{depth} [{tile}]", 2 * contraction.numel * depth

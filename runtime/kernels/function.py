@@ -118,6 +118,9 @@ class Function:
         self._values: dict[tuple[Expr, Expr], Text] = {}
         self._temporaries = 0
 
+    def before(self, statement: str) -> None:
+        self._once.append(statement)
+
     def each(self, statement: str) -> None:
         self._each.append(statement)
 

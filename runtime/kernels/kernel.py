@@ -6,14 +6,17 @@ from dataclasses import dataclass
 
 from vkdelegate.runtime.device.capabilities import Capabilities
 from vkdelegate.runtime.graph.compute_graph import require
-from vkdelegate.runtime.graph.expr import Expr, rewrite, walk
+from vkdelegate.runtime.graph.expr import Expr, rewrite
 from vkdelegate.runtime.graph.index import MAX_ELEMENTS, Size, Symbol, bounds, typical
-from vkdelegate.runtime.graph.values import Value
+from vkdelegate.runtime.graph.prologue import Prologue
+from vkdelegate.runtime.graph.values import Value, coordinates, reads
 from vkdelegate.runtime.kernels.function import Function, apply, indent, literal, slang_type
 from vkdelegate.runtime.kernels.storage import Storage, Storages
 
 # Longer grids wrap into rows of this many workgroups. Every device allows it.
 GRID_WIDTH = 65535
+
+Constants = dict[str, int | str]
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,25 @@ class Job:
     result: Value
     storages: Storages
     device: Capabilities
+    prologue: Prologue | None = None  # which the kernel runs itself
 
     @property
     def epilogue_width(self) -> int:
         return 1 if self.result is self.form else self.storages.fusion.epilogues[self.result].width
 
+    @property
+    def columns(self) -> Size:
+        """That the kernel writes, which includes any padding."""
+        epilogue = self.storages.fusion.epilogues.get(self.result)
+        return epilogue.columns if epilogue and epilogue.columns else self.form.shape[-1]
+
     def read(self, value: Value, index: Sequence[Size], *, as_operand: bool = False) -> Expr:
         return self.storages.loads(self.storages.fusion.expand(value, index), as_operand=as_operand)
+
+    def bytes_read(self, value: Value) -> list[int]:
+        """The size of each read that one element of `value` takes."""
+        body = self.storages.fusion.expand(value, coordinates(value.shape))
+        return [self.storages.item_bytes(read.detail) for read in reads(body)]
 
     def write(self, function: Function, index: Sequence[Size], computed: Sequence[Expr], mask: Expr) -> None:
         """Apply the epilogue and store.
@@ -51,14 +66,13 @@ class Job:
         fusion = self.storages.fusion
         element = computed[0]
         if self.result is not self.form:
-            offset = fusion.offset(self.form, index)
+            is_padded = fusion.epilogues[self.result].columns
+            offset = index[1] * self.columns + index[2] if is_padded else fusion.offset(self.form, index)
             index = fusion.index_at(self.result, offset // self.epilogue_width)
             body = fusion.compute(self.result, index)
-            reads = [node for node in walk(body) if node.kind == "read" and node.detail is self.form]
-            reads.sort(key=lambda read: typical(fusion.offset(self.form, read.indices)))
-            element = rewrite(
-                body, {}, lambda node: computed[reads.index(node) % len(computed)] if node in reads else node
-            )
+            own = [read for read in reads(body) if read.detail is self.form]
+            own.sort(key=lambda read: typical(fusion.offset(self.form, read.indices)))
+            element = rewrite(body, {}, lambda node: computed[own.index(node) % len(computed)] if node in own else node)
         element = self.storages.loads(element)
         for storage, offset in self.storages.targets(self.result, index):
             function.store(storage, offset, element, mask)
@@ -153,6 +167,8 @@ class KernelWriter:
             f'#include "{template}"' if template else "",
             '#include "entry.slang"',
         ]
+        if prologue := self._job.prologue:
+            name += f" after {prologue.program.origin[0]}"
         return Kernel(
             name,
             "\n".join(lines) + "\n",

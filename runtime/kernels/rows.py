@@ -1,9 +1,10 @@
-"""Kernels for row programs: row.slang where a row lies along memory, column.slang where the results do."""
+"""Kernels for row programs: column.slang for a fold whose results are neighbours in memory, or else row.slang."""
 
-from vkdelegate.runtime.graph.expr import Expr, below, call, guard, number, rewrite, slot
-from vkdelegate.runtime.graph.index import Size, ceil_divide, coordinate, product, typical, unflatten
-from vkdelegate.runtime.graph.values import RowProgram, column, element, statistic
-from vkdelegate.runtime.kernels.function import apply, literal, slang_type
+from vkdelegate.runtime.graph.expr import Expr, below, call, guard, rewrite, slot
+from vkdelegate.runtime.graph.fusion import index_in_order
+from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, coordinate, product, typical
+from vkdelegate.runtime.graph.values import MAX_WINDOW, RowProgram
+from vkdelegate.runtime.kernels.function import Function
 from vkdelegate.runtime.kernels.kernel import (
     Job,
     Kernel,
@@ -12,89 +13,87 @@ from vkdelegate.runtime.kernels.kernel import (
     power_of_two_above,
     vector_width,
 )
+from vkdelegate.runtime.kernels.prologues import define_window, read_through, window_unroll
+from vkdelegate.runtime.kernels.statistics import MAX_KEPT_CHUNKS, RowSharing, define_statistics
 
 # Threads that it takes to keep one compute unit busy.
 _THREADS_PER_UNIT = 512
-_MAX_KEPT_CHUNKS = 8
-# A window of up to this many elements is folded by one thread.
-_MAX_WINDOW = 49
-
-
-def _fill(body: Expr, current: Expr, position: Size) -> Expr:
-    slots = {element(current.dtype): current, column(): number(position)}
-    return rewrite(body, {}, lambda node: slots.get(node, node))
+_MAX_ROW_THREADS = 512
+# Neighbouring rows that fill a memory sector.
+_ROWS_PER_SECTOR = 8
 
 
 def row_program_kernel(job: Job) -> Kernel:
     program = job.form
     assert isinstance(program, RowProgram)
-    if len(program.stages) == 1 and program.rank < program.source.rank:
-        *outer, along = job.storages.fusion.strides(program.source)
-        rows_are_closer = 0 < min(filter(None, outer), default=0) < along
-        if rows_are_closer or typical(program.source.shape[-1]) <= 16:
-            return _column_kernel(job, program)
+    if program.is_fold and (_rows_are_closer(job, program) or typical(program.source.shape[-1]) <= 16):
+        return _column_kernel(job, program)
     return _row_kernel(job, program)
 
 
-def _row_kernel(job: Job, program: RowProgram) -> Kernel:
-    device, source, writer = job.device, program.source, KernelWriter(job)
-    per_element = program.rank == source.rank
-    row_shape, length = source.shape[:-1], source.shape[-1]
-    rows, width = product(row_shape), vector_width(length)
+def takes_window(job: Job) -> bool:
+    """Whether each thread of a row can fold one chunk's windows, as it would in a kernel of their own."""
+    assert isinstance(job.form, RowProgram) and job.prologue
+    length = job.form.source.shape[-1]
+    return (
+        job.prologue.program.numel == job.form.numel
+        and typical(length) // vector_width(length) <= min(_MAX_ROW_THREADS, job.device.max_threads)
+        and job.storages.fusion.strides(job.form.source)[-1] == 1
+    )
+
+
+def _rows_are_closer(job: Job, program: RowProgram) -> bool:
+    *outer, along = job.storages.fusion.strides(program.source)
+    return 0 < min(filter(None, outer), default=0) < along
+
+
+def _share_rows(job: Job, program: RowProgram, rows: Size) -> RowSharing:
+    device, length = job.device, program.source.shape[-1]
+    is_across = not program.per_element and _rows_are_closer(job, program)
+    width = 1 if is_across else vector_width(length)
     chunks = max(1, typical(length) // width)
-
-    wanted = max(_THREADS_PER_UNIT * device.compute_units // max(1, typical(rows)), chunks // _MAX_KEPT_CHUNKS, 32)
-    row_threads = min(power_of_two_above(min(wanted, chunks)), 512, device.max_threads)
+    wanted = max(_THREADS_PER_UNIT * device.compute_units // max(1, typical(rows)), chunks // MAX_KEPT_CHUNKS, 32)
+    most = min(_MAX_ROW_THREADS, device.max_threads) // (_ROWS_PER_SECTOR if is_across else 1)
+    threads = min(power_of_two_above(chunks if job.prologue else min(wanted, chunks)), most)
     if not isinstance(length, int):  # the example's length says little about later ones
-        row_threads = max(row_threads, 32)
-    threads = max(row_threads, default_threads(device))
-    keeps_row = isinstance(length, int) and chunks <= row_threads * _MAX_KEPT_CHUNKS
-    unroll = -(-chunks // row_threads) if keeps_row else 4
-    steps, groups = ceil_divide(length, width * row_threads * unroll), ceil_divide(rows, threads // row_threads)
+        threads = max(threads, min(32, most))
+    spacing = max(_ROWS_PER_SECTOR, default_threads(device) // threads) if is_across else 1
+    return RowSharing(length, width, threads, spacing)
 
-    row = coordinate("row", groups * (threads // row_threads))
-    position = coordinate("chunk", steps * unroll * row_threads) * width + coordinate("lane", width)
-    in_row, current = below(position, length), slot("elements[lane]", source.dtype)
-    row_index = unflatten(row, row_shape) if per_element else job.storages.fusion.index_at(program, row)
-    mask = below(row, rows) & in_row
 
-    types = [stage.term.dtype for stage in program.stages]
-    fields = " ".join(f"{slang_type(dtype)} stage{stage};" for stage, dtype in enumerate(types))
-    identities = ", ".join(literal(stage.identity, stage.term.dtype) for stage in program.stages)
-    writer.define(f"typealias Element = {slang_type(source.dtype)};\nstruct Statistics {{ {fields} }}")
-    writer.define(f"Statistics start() {{ return {{ {identities} }}; }}")
-    writer.integer("stepCount()", steps)
-    with writer.function("void load(int row, int chunk, out Element elements[WIDTH])", width) as function:
-        function.each(f"elements[lane] = {function.value(guard(mask, job.read(source, (*row_index, position)), 0))};")
-    signature = "void accumulate(int stage, int chunk, Element elements[WIDTH], inout Statistics statistics)"
-    with writer.function(signature, width) as function:
-        for number_, stage in enumerate(program.stages):
-            total = statistic(number_, stage.term.dtype).detail
-            term = function.value(guard(in_row, _fill(stage.term, current, position), stage.identity))
-            function.each(
-                f"if (stage == {number_}) {total} = {apply(stage.combine, types[number_], total, term.code)};"
+def _row_kernel(job: Job, program: RowProgram) -> Kernel:
+    source, writer, row_shape = program.source, KernelWriter(job), program.source.shape[:-1]
+    rows, order = product(row_shape), [axis for axis in job.storages.fusion.order[program] if axis < len(row_shape)]
+    sharing = _share_rows(job, program, rows)
+    threads = max(sharing.threads * sharing.spacing, default_threads(job.device))
+    groups = ceil_divide(rows, threads // sharing.threads)
+
+    def row_named(name: str) -> tuple[Shape, Expr]:
+        row = coordinate(name, groups * (threads // sharing.threads))
+        return index_in_order(row, row_shape, order), below(row, rows)
+
+    row_index, in_rows = row_named("row")
+    index, mask = (*row_index, sharing.position), in_rows & below(sharing.position, sharing.length)
+
+    def load(function: Function) -> Expr:
+        return guard(
+            mask, read_through(job, function, index, "0, row, chunk") if job.prologue else job.read(source, index), 0
+        )
+
+    constants = define_statistics(writer, program, sharing, row_index, load) | {"PER_ELEMENT": program.per_element}
+    if job.prologue:
+        constants |= define_window(job, writer, job.prologue, (*row_named("line")[0], sharing.position), sharing.width)
+    if program.per_element:
+        signature = "void writeElements(int row, int chunk, Element elements[ROW_WIDTH], Statistics statistics)"
+        with writer.function(signature, sharing.width) as function:
+            job.write(
+                function, index, [program.fill(program.result, index, slot("elements[lane]", source.dtype))], mask
             )
-    with writer.function("void merge(int stage, inout Statistics statistics, int thread, int distance)") as function:
-        for number_, stage in enumerate(program.stages):
-            total = statistic(number_, stage.term.dtype).detail
-            merged = apply(stage.combine, types[number_], total, f"exchange({total}, thread, distance)")
-            function.after(f"if (stage == {number_}) {total} = {merged};")
-    if per_element:
-        signature = "void writeElements(int row, int chunk, Element elements[WIDTH], Statistics statistics)"
-        with writer.function(signature, width) as function:
-            job.write(function, (*row_index, position), [_fill(program.result, current, position)], mask)
     else:
-        with writer.function("void writeRow(int row, Statistics statistics)") as function:
-            job.write(function, row_index, [program.result], below(row, rows))
-
-    constants = {
-        "WIDTH": width,
-        "ROW_THREADS": row_threads,
-        "UNROLL": unroll,
-        "KEEPS_ROW": "true" if keeps_row else "false",
-        "STAGES": len(program.stages),
-        "PER_ELEMENT": per_element,
-    }
+        results = product(program.shape[len(row_shape) :])
+        with writer.function("void writeRow(int row, Statistics statistics)", typical(results)) as function:
+            index = (*row_index, function.lane)
+            job.write(function, index[: program.rank], [program.fill(program.result, index)], in_rows)
     return writer.finish("row", "row.slang", threads=threads, groups=groups, constants=constants, uses_subgroups=True)
 
 
@@ -103,19 +102,20 @@ def _column_kernel(job: Job, program: RowProgram) -> Kernel:
     (stage,), length, rows = program.stages, source.shape[-1], program.numel
     dtype, threads = stage.term.dtype, default_threads(device)
     innermost = next((program.shape[axis] for axis in reversed(fusion.order[program]) if program.shape[axis] != 1), 1)
-    width = vector_width(innermost)
+    # Eight halves make one load, if that leaves threads enough.
+    is_wide = set(job.bytes_read(source)) == {2} and typical(rows) // 8 >= _THREADS_PER_UNIT * device.compute_units
+    width = vector_width(innermost, 8 if is_wide else 4)
     chunks = max(1, typical(rows) // width)
 
     slices = 1
-    if not isinstance(length, int) or length > _MAX_WINDOW or (length > 25 and chunks < 16 * threads):
+    if not isinstance(length, int) or length > MAX_WINDOW or (length > 25 and chunks < 16 * threads):
         wanted = _THREADS_PER_UNIT * device.compute_units // chunks
         slices = min(
             power_of_two_above(min(wanted, typical(length) // 4)), threads // min(8, power_of_two_above(chunks))
         )
     unroll = 4
-    if isinstance(length, int) and length <= _MAX_WINDOW * slices:
-        turns = max(1, -(-length // slices))
-        unroll = max(count for count in range(1, 17) if turns % count == 0)
+    if isinstance(length, int) and length <= MAX_WINDOW * slices:
+        unroll = window_unroll(max(1, -(-length // slices)))
     steps, groups = ceil_divide(length, unroll * slices), ceil_divide(rows // width, threads // slices)
 
     chunk = coordinate("chunk", groups * (threads // slices))
@@ -127,9 +127,8 @@ def _column_kernel(job: Job, program: RowProgram) -> Kernel:
     writer.integer("stepCount()", steps)
     signature = "void accumulate(int chunk, int step, int turn, int slice, inout Total totals[WIDTH])"
     with writer.function(signature, width) as function:
-        term = guard(
-            below(position, length), _fill(stage.term, job.read(source, (*index, position)), position), stage.identity
-        )
+        at = (*index, position)
+        term = guard(below(position, length), program.fill(stage.term, at, job.read(source, at)), stage.identity)
         function.each(f"totals[lane] = {function.value(call(stage.combine, total, term), in_rows)};")
     with writer.function("void write(int chunk, Total totals[WIDTH])", width) as function:
         job.write(function, index, [rewrite(program.result, {}, lambda _: total)], in_rows)

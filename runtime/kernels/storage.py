@@ -68,10 +68,7 @@ class Storages:
         home = self._home[value]
         if isinstance(home, Input):
             return self.inputs[home.position]
-        dtype = home.array.dtype.name if isinstance(home, Constant | State) else home.dtype
-        if self.fusion.graph.precision == "fp16" and dtype == "float32" and self._may_be_half(home, as_operand):
-            dtype = "float16"
-        copies = self._copies[home]
+        dtype, copies = self._dtype(home, as_operand), self._copies[home]
         if dtype not in copies:
             if isinstance(home, Constant):
                 copies[dtype] = Storage(
@@ -83,11 +80,20 @@ class Storages:
                 copies[dtype] = Storage("arena", dtype, home.numel)
         return copies[dtype]
 
+    def item_bytes(self, value: Value) -> int:
+        return item_bytes(self._dtype(self._home[value], as_operand=False))
+
+    def _dtype(self, home: Value, as_operand: bool) -> str:
+        dtype = home.array.dtype.name if isinstance(home, Constant | State) else home.dtype
+        is_half = self.fusion.graph.precision == "fp16" and dtype == "float32" and self._may_be_half(home, as_operand)
+        return "float16" if is_half else dtype
+
     def _may_be_half(self, value: Value, as_operand: bool) -> bool:
-        if isinstance(value, Constant | State) or value in self.fusion.overwritten:
+        if isinstance(value, Input | Constant | State) or value in self.fusion.overwritten:
             return False
         # A convolution's input is kept once. Other values that are also read as such, like a residual stream, twice.
-        return as_operand or self.fusion.uses[value].feeds_convolution
+        uses = self.fusion.uses[value]
+        return as_operand or uses.feeds_convolution or (uses.feeds_depthwise and self.fusion.reader_count[value] == 1)
 
     def is_needed(self, value: Value) -> bool:
         """Whether a kernel must run for `value`."""

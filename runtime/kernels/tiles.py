@@ -6,8 +6,11 @@ import math
 from dataclasses import dataclass
 
 from vkdelegate.runtime.device.capabilities import Capabilities
+from vkdelegate.runtime.graph.prologue import MAX_STAGES
+from vkdelegate.runtime.kernels.prologue_costs import Recomputation, added_time
 
 CHUNK_BYTES = 16
+_STATISTICS_BYTES = 8 * MAX_STAGES
 # Sides that are no power of two let a large product fill its last wave of workgroups.
 _SIDES: tuple[int, ...] = (16, 32, 64, 96, 128, 192, 256)
 # The sums of one subgroup on cooperative matrices, and of one thread otherwise.
@@ -36,6 +39,7 @@ class Problem:
     columns: int
     depth: int
     cooperative: bool
+    prologue: Recomputation | None = None
 
 
 @dataclass(frozen=True)
@@ -218,7 +222,20 @@ def estimate(problem: Problem, tile: Tile, device: Capabilities, costs: Costs | 
     end_wait = costs.memory_wait + costs.drain_wait * passes
     end_wait += (tile.splits > 1) * (costs.split_wait + costs.gather_wait * tile.splits * area / 4 / threads)
     wait = max(1.0, per_unit / resident) * (steps * step_wait + end_wait)
-    return costs.launch + joined(work, wait, costs.overlap, registers)
+    left_elements = steps * math.ceil(tile.rows * tile.chunks / threads) * chunk_elements(cooperative)
+    prologue = added_time(problem.prologue, left_elements, tile.rows, threads, per_unit, resident)
+    return costs.launch + joined(work, wait, costs.overlap, registers) + prologue
+
+
+def _has_room_for(work: Recomputation, tile: Tile, device: Capabilities, cooperative: bool) -> bool:
+    threads = tile.threads(device, cooperative)
+    statistics_bytes = (4 * threads + _STATISTICS_BYTES * tile.rows) * bool(work.line_bytes)
+    # The loader is written out for each of a thread's loads.
+    return (
+        tile.prefetch == 1
+        and tile.rows * tile.chunks <= 4 * threads
+        and tile.shared_chunks(device, cooperative) * CHUNK_BYTES + statistics_bytes <= device.shared_bytes
+    )
 
 
 def candidates(problem: Problem, device: Capabilities) -> list[Tile]:
@@ -230,6 +247,7 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tile]:
             tile.rows >= max(64, 2 * problem.rows)
             or tile.columns >= max(64, 2 * problem.columns)
             or depth >= max(64, 2 * problem.depth)
+            or (problem.prologue and not _has_room_for(problem.prologue, tile, device, problem.cooperative))
         ):
             continue
         count = problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns)

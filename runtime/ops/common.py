@@ -1,14 +1,14 @@
 """What builders of several families share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import extremes, math_dtype
 from vkdelegate.runtime.graph.expr import Expr, call, number, where
 from vkdelegate.runtime.graph.index import Shape, Size, at_most, ceil_divide, product, typical
-from vkdelegate.runtime.graph.values import Stage, Value, column, element, statistic
+from vkdelegate.runtime.graph.values import Stage, Value, column, element, row, statistic
 from vkdelegate.runtime.registry import TensorType
 
 # A longer row is folded in parts first, unless there are enough rows to fill a device.
@@ -123,14 +123,28 @@ def first_extreme(graph: ComputeGraph, rows: Value, combine: str) -> Value:
     return graph.rows(rows, stages, statistic(1, "int32"), per_element=False)
 
 
-def moments(graph: ComputeGraph, rows: Value) -> tuple[Value, Value]:
-    """The mean of each row, and its sum of squared deviations, in float32."""
-    rows = graph.cast(rows, "float32")
-    total = fold(graph, rows, "add")
-    mean = graph.map(total.shape, lambda index: total[index] / number(rows.shape[-1], "float32"))
+def moments(graph: ComputeGraph, rows: Value, spread: Callable[[Expr], Expr]) -> tuple[Value, Value]:
+    """The mean of each row, and `spread` of its sum of squared deviations, in float32. It reads the rows once."""
+    rows, length = graph.cast(rows, "float32"), rows.shape[-1]
+    value, total, squares = element("float32"), statistic(0, "float32"), statistic(1, "float32")
+    mean = total / number(length, "float32")
+    term, square = value, _squared(value - mean)
+    if is_long(rows):
 
-    def square(index: Shape) -> Expr:
-        deviation = rows[index] - mean[index[:-1]]
-        return deviation * deviation
+        def count(part: Expr) -> Expr:
+            return call("minimum", number(length) - part * _PART_LENGTH, _PART_LENGTH)
 
-    return mean, fold(graph, graph.map(rows.shape, square), "add")
+        own_square = where(column() < count(row()), _squared(value - total / count(row()).to("float32")), 0)
+        parts = graph.summaries(
+            in_parts(graph, rows, 0), [stage("add", value), stage("add", own_square)], total, squares
+        )
+        # Sums and squares alternate. A part adds its own squares, and those of its mean's distance from the row's.
+        rows = graph.reshape(parts, (*rows.shape[:-1], product(parts.shape[-2:])))
+        is_sum, size = call("bitAnd", column(), 1).equals(0), count(call("shiftRight", column(), 1)).to("float32")
+        term, square = where(is_sum, value, 0), where(is_sum, size * _squared(value / size - mean), value)
+    both = graph.summaries(rows, [stage("add", term), stage("add", square)], mean, spread(squares))
+    return graph.map(both.shape[:-1], lambda i: both[(*i, 0)]), graph.map(both.shape[:-1], lambda i: both[(*i, 1)])
+
+
+def _squared(value: Expr) -> Expr:
+    return value * value

@@ -63,7 +63,9 @@ def _depthwise(graph: ComputeGraph, value: Value, weight: Value, window: Window,
         filter_ = (channel // multiplier, channel % multiplier) if window.transposed else (channel, 0)
         return source.to("float32") * taps[(*tap, *filter_)].to("float32")
 
-    return fold(graph, graph.map((*shape, product(window.size)), term), "add")
+    products = graph.map((*shape, product(window.size)), term)
+    products.is_depthwise = True
+    return fold(graph, products, "add")
 
 
 def _aligned(
@@ -71,7 +73,7 @@ def _aligned(
 ) -> tuple[Value, Value, Window]:
     """The same convolution on a channels-last copy that is padded so that every load is wide.
 
-    It takes one more pass.
+    It takes one more pass, unless a convolution before it can write the copy as its epilogue.
     """
     chunk, channels = (
         8 if graph.precision == "fp16" or value.dtype == "float16" else 4,
@@ -80,16 +82,18 @@ def _aligned(
     # An image's few channels share a load with the next pixel's, if each window starts on an even one.
     in_pairs = 2 * channels <= chunk and window.stride[-1] % 2 == 0 and window.dilation[-1] == 1
     wide = chunk // 2 if in_pairs else -(-channels // chunk) * chunk
-    size = (*window.size[:-1], window.size[-1] + (window.size[-1] % 2 if in_pairs else 0))
-    unpadded = Window(size, window.stride, [0] * len(size), window.dilation)
-    reach = [last + 1 for last in unpadded.positions([count - 1 for count in places], [count - 1 for count in size])]
+    before, image = [0] * len(places), value.shape[2:]
+    if in_pairs:  # a load may then straddle an edge, so the zeros around the image go into the copy
+        size = (*window.size[:-1], window.size[-1] + window.size[-1] % 2)
+        before, window = list(map(typical, window.padding)), Window(size, window.stride, before, window.dilation)
+        image = tuple(
+            last + 1 for last in window.positions([count - 1 for count in places], [count - 1 for count in size])
+        )
     to_last = [0, *range(2, value.rank), 1]
     to_first = [0, value.rank - 1, *range(1, value.rank - 1)]
-    value = graph.pad(
-        graph.permute(value, to_last), [0, *map(typical, window.padding), 0], (value.shape[0], *reach, wide)
-    )
-    weight = graph.pad(graph.permute(weight, to_last), [0] * weight.rank, (weight.shape[0], *size, wide))
-    return graph.permute(value, to_first), graph.permute(weight, to_first), unpadded
+    value = graph.pad(graph.permute(value, to_last), [0, *before, 0], (value.shape[0], *image, wide))
+    weight = graph.pad(graph.permute(weight, to_last), [0] * weight.rank, (weight.shape[0], *window.size, wide))
+    return graph.permute(value, to_first), graph.permute(weight, to_first), window
 
 
 def _implicit_product(

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.expr import Expr, guard, lookup, number, where
-from vkdelegate.runtime.graph.index import Shape, Size
-from vkdelegate.runtime.graph.values import Value
+from vkdelegate.runtime.graph.index import Shape, Size, at_most, flatten
+from vkdelegate.runtime.graph.values import Constant, Value
 from vkdelegate.runtime.ops.common import as_type, at_least_1d, axis_of, replaced
 from vkdelegate.runtime.ops.reduction import scan
 from vkdelegate.runtime.registry import Args, register_aten
@@ -56,6 +58,13 @@ def take(graph: ComputeGraph, args: Args) -> Value:
     return graph.map(args.result.shape, lambda i: flat[checked(graph, args.index[i], flat.numel, from_end=True),])
 
 
+def _only_counts(tensor: Value) -> bool:
+    """Whether it is a constant 0, 1, 2 and so on, as transformers indexes its masks with. That needs no read."""
+    if not isinstance(tensor, Constant) or tensor.dtype not in ("int32", "int64"):
+        return False
+    return np.array_equal(tensor.array.transpose(tensor.axes).ravel(), np.arange(tensor.array.size))
+
+
 @dataclass(frozen=True)
 class Indexing:
     """NumPy's advanced indexing of `value`: index tensors by axis, which broadcast together."""
@@ -86,10 +95,13 @@ class Indexing:
         return (*kept[: self.first], *picks, *kept[self.first :])
 
     def positions(self, graph: ComputeGraph, pick: Shape, *, from_end: bool = True) -> list[Size]:
-        return [
-            checked(graph, graph.broadcast_read(tensor, pick, self.picks), self.value.shape[axis], from_end=from_end)
-            for axis, tensor in self.tensors.items()
-        ]
+        def position(tensor: Value, size: Size) -> Size:
+            read = graph.broadcast_read(tensor, pick, self.picks)
+            if _only_counts(tensor) and at_most(tensor.numel, size):
+                return flatten(read.indices, tensor.shape)
+            return checked(graph, read, size, from_end=from_end)
+
+        return [position(tensor, self.value.shape[axis]) for axis, tensor in self.tensors.items()]
 
     def index(self, kept: Sequence[Size], positions: Sequence[Size]) -> Shape:
         parts = dict(zip([*self.kept_axes, *self.tensors], [*kept, *positions], strict=True))

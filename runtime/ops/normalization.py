@@ -73,9 +73,8 @@ def _affine(graph: ComputeGraph, value: Value, args: Args, shape: Shape) -> Valu
 
 def _statistics(graph: ComputeGraph, rows: Value, epsilon: float) -> tuple[Value, Value]:
     """Each row's mean and inverse standard deviation."""
-    mean, squares = moments(graph, rows)
     count = number(rows.shape[-1], "float32")
-    return mean, graph.map(mean.shape, lambda index: call("inverseRoot", squares[index] / count + epsilon))
+    return moments(graph, rows, lambda squares: call("inverseRoot", squares / count + epsilon))
 
 
 def _trailing_rows(graph: ComputeGraph, args: Args) -> tuple[Value, Shape]:

@@ -68,9 +68,8 @@ def mean(graph: ComputeGraph, args: Args) -> Value:
 @register_aten("var.correction var.dim var_mean.correction")
 def variance(graph: ComputeGraph, args: Args) -> Sequence[Value]:
     rows, correction = _rows(graph, args), args.get("correction", args.get("unbiased", True))
-    average, squares = moments(graph, rows)
     freedom = call("maximum", number(rows.shape[-1], "float32") - number(correction, "float32"), 0)
-    results = graph.map(squares.shape, lambda index: squares[index] / freedom), average
+    results = moments(graph, rows, lambda squares: squares / freedom)[::-1]
     return [as_type(graph, value, kind) for value, kind in zip(results, args.results, strict=False)]
 
 
