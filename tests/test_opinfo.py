@@ -28,8 +28,9 @@ SAMPLES_PER_PROGRAM = 16
 UNDEFINED_VALUES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # In half types eager rounds or overflows inside these, and PyTorch's decompositions do not. Float32 decides.
 ROUNDED_TOO_EARLY = {"grid_sampler_2d", "nn.functional.grid_sample", "nn.functional.soft_margin_loss"}
-# PyTorch leaves open which of several equal elements these pick, so only the values are compared.
-UNDEFINED_TIES = {"kthvalue", "median", "sort", "topk"}
+# PyTorch leaves open which of several equal elements these pick, so the elements picked are compared.
+# Each has the position of `dim` among its arguments, and that of the indices among its results.
+UNDEFINED_TIES = {"argsort": (0, 0), "kthvalue": (1, 1), "median": (0, 1), "sort": (0, 1), "topk": (1, 1)}
 
 
 def pytest_generate_tests(metafunc):
@@ -69,13 +70,26 @@ def seeded(function, inputs):
     return function(*inputs)
 
 
+def picked(op, sample, indices):
+    """The elements that `indices` point to, which may not repeat."""
+    given = sample.args[UNDEFINED_TIES[op.name][0] :]
+    dim, source = sample.kwargs.get("dim", given[0] if given else -1), torch.atleast_1d(sample.input)
+    indices = indices.unsqueeze(dim) if indices.dim() < source.dim() else indices
+    assert indices.sort(dim).values.diff(dim=dim).all()
+    return source.gather(dim, indices)
+
+
 def assert_sample_matches(op, sample, results, expected):
     assert len(results) == len(expected)
     for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        if op.name in UNDEFINED_VALUES or (
-            op.name in UNDEFINED_TIES and position == 1 and not sample.kwargs.get("stable")
-        ):
+        if op.name in UNDEFINED_VALUES:
             assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+            continue
+        if op.name in UNDEFINED_TIES and position == UNDEFINED_TIES[op.name][1] and not sample.kwargs.get("stable"):
+            assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+            torch.testing.assert_close(
+                picked(op, sample, result), picked(op, sample, wanted), rtol=0, atol=0, equal_nan=True
+            )
             continue
         relative = absolute = 0
         if isinstance(wanted, torch.Tensor) and (wanted.is_floating_point() or wanted.is_complex()) and wanted.numel():

@@ -79,6 +79,33 @@ def test_one_position_of_a_product_computes_only_that():
     assert rewritten(lambda x: layer(x)[:, -1], R(2, 5, 8)) == ["select", "linear"]
 
 
+@pytest.mark.parametrize(("pick", "rows"), [(0, 2), (-1, 2), (slice(1, None, 2), 4)])
+def test_unread_positions_skip_a_whole_block(pick, rows):
+    up, down, shifts = nn.Linear(8, 12), nn.Linear(12, 8), [R(2, 1, 8), R(5, 8), R(8)]
+
+    def block(x):
+        for shift in shifts:
+            x = x + shift
+        return F.rms_norm(x + down(F.gelu(up(F.layer_norm(x, (8,))))), (8,))[:, pick]
+
+    products = [name.split()[1] for name in kernel_names(check(block, R(2, 5, 8))) if name.startswith("gem")]
+    assert products == [f"{rows}x12x8", f"{rows}x8x12"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: F.layer_norm(y, (5, 8))[:, 0],
+        lambda y: y[:, 0] + y[:, 1],
+        lambda y: y[:, 0] + y.sum(1),
+        lambda y: y.softmax(1)[:, 0],
+    ],
+)
+def test_positions_that_are_read_are_still_computed(function):
+    layer = nn.Linear(8, 8)
+    assert kernel_names(check(lambda x: function(layer(x)), R(2, 5, 8)))[0].split()[1] == "10x8x8"
+
+
 def test_as_strided_follows_eagers_layout():
     check(lambda x: (x.T + 1)[1:].as_strided((2, 3), (1, 2)), R(4, 5))
 
