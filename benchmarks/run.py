@@ -118,7 +118,7 @@ def report(rows: list[dict], options: argparse.Namespace) -> None:
     print("| " + " | ".join(columns) + " |\n|" + "---|" * len(columns))
     for row in rows:
         cells = (row.get(column, "") for column in columns)
-        print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
+        print("| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

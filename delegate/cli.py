@@ -292,7 +292,7 @@ def profile(
 def tune(
     model: Path, inputs: Sequence[Path], tries: int, device: int | str | None, as_json: bool, **options: Any
 ) -> None:
-    """Time candidate tiles for a model's shapes, and cache the winners for this device and driver."""
+    """Time candidate kernels for a model's shapes, and cache the winners for this device and driver."""
     module, call = _loaded(model, inputs, device, options)
     with _working("Building and timing candidate kernels"):
         results = vkdelegate.tune(module, *call, tries=tries)
@@ -300,7 +300,7 @@ def tune(
         f"{each.estimated_best_seconds * 1e6:9.1f} -> {each.seconds * 1e6:9.1f} us  [{each.tile}]  {each.problem}"
         for each in results
     ]
-    _show(as_json, results, "\n".join(lines) or "The model has no products or attention to tune.")
+    _show(as_json, results, "\n".join(lines) or "The model has nothing to tune.")
 
 
 def main() -> None:
