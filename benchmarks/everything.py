@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -52,6 +53,17 @@ def steps(folder: Path, options: argparse.Namespace, rows: list[dict]) -> list[S
     ]
 
 
+def attempt(step: Step, *, is_prepared: bool) -> bool:
+    """One step's failure must not cost the others their figures."""
+    try:
+        if not is_prepared:
+            step.prepare()
+        return step.measure()
+    except Exception:
+        traceback.print_exc()
+        return False
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=8)
@@ -71,17 +83,13 @@ def main() -> None:
                     preparation.wait(max(0, start + PREPARING_SHARE * limit - time.monotonic()))
             run.print_device(options.device)
             for step, preparation in zip(planned, pending, strict=True):
-                if not preparation.ready():
-                    step.prepare()
-                elif not preparation.successful():
-                    preparation.get()
-                outcomes[step.name] = step.measure()
+                outcomes[step.name] = attempt(step, is_prepared=preparation.ready() and preparation.successful())
         alarm.cancel()
     run.report(rows, options)
     left = [step.name for step in planned if step.name not in outcomes]
     print(f"\nIt took {time.monotonic() - start:.0f} s.", f"There was no time for: {', '.join(left)}." if left else "")
     if wrong := [name for name, is_right in outcomes.items() if not is_right]:
-        sys.exit(f"Wrong results: {', '.join(wrong)}")
+        sys.exit(f"Failed or wrong: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -45,11 +45,12 @@ def slice_times(executable: Executable, inputs: Sequence[Array], symbols: Mappin
     """The seconds of a whole call for each number of slices, the present one first. Nothing if there is no choice."""
     graph, counts = executable.graph, [executable.slices, 1]
     counts += [overlap.first_slicing(graph, [count])[1] for count in overlap.counts_worth_trying(graph)]
-    times = {}
-    for count in dict.fromkeys(counts) if len(set(counts)) > 1 else ():
-        call = partial(executable.variant(count), inputs, symbols)
-        times[count] = statistics.median(timeit.repeat(call, number=1, repeat=1 + _REPEATS)[1:])
-    return times
+    if len(set(counts)) == 1:
+        return {}
+    calls = {count: partial(executable.variant(count), inputs, symbols) for count in dict.fromkeys(counts)}
+    # In turns, so that rising clocks and other work affect all alike. The first round records.
+    rounds = [{count: timeit.timeit(call, number=1) for count, call in calls.items()} for _ in range(1 + _REPEATS)]
+    return {count: statistics.median(times[count] for times in rounds[1:]) for count in calls}
 
 
 def _tasks(schedule: Schedule, symbols: Mapping[str, int]) -> dict[tuple[AnyFamily, Any], Choice]:
