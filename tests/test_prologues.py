@@ -155,3 +155,13 @@ def test_variance_keeps_its_digits_beside_a_large_mean(shape, dim):
     for dynamic, given in ((None, x), ((sizes,), x.narrow(dim, 0, shape[dim] // 3))):
         run = delegated(lambda x: torch.var_mean(x, dim), x, dynamic=dynamic)
         assert_matches(run(given), tuple(part.float() for part in torch.var_mean(given.double(), dim)))
+
+
+def test_only_what_a_depthwise_convolution_itself_reads_is_half():
+    stem, depthwise = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 2, 2, groups=8)
+    stem.bias.data.fill_(1e6)
+    check(lambda x: depthwise(stem(x) * 1e-6), R(1, 8, 6, 6), precision="fp16")
+
+
+def test_the_largest_class_of_each_pixel():
+    check(lambda x: x.max(1), R(2, 21, 50, 61))

@@ -56,7 +56,6 @@ class _Uses:
         self.repeats = max(self.repeats, other.repeats * scale)
         self.is_operand |= other.is_operand
         self.feeds_convolution |= other.feeds_convolution
-        self.feeds_depthwise |= other.feeds_depthwise
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,8 @@ class Fusion:
                 total = sum(typical(part.numel) for part in value.sources) if value.body.kind == "guard" else 0
                 scale = 1 if value.must_store else typical(value.numel) / max(1, total, typical(source.numel))
             self.uses[source].merge(uses, scale)
-            self.uses[source].feeds_depthwise |= isinstance(value, Map) and value.is_depthwise
+            if isinstance(value, Map) and (value.is_depthwise or (uses.feeds_depthwise and only_moves(value.body))):
+                self.uses[source].feeds_depthwise = True
         if isinstance(value, Attention) or (isinstance(value, Contraction) and not value.norm):
             for source in value.sources if isinstance(value, Contraction) else (value.key, value.value):
                 self.uses[source].is_operand = True

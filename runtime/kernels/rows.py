@@ -52,7 +52,9 @@ def _share_rows(job: Job, program: RowProgram, rows: Size) -> RowSharing:
     is_across = not program.per_element and _rows_are_closer(job, program)
     width = 1 if is_across else vector_width(length)
     chunks = max(1, typical(length) // width)
-    wanted = max(_THREADS_PER_UNIT * device.compute_units // max(1, typical(rows)), chunks // MAX_KEPT_CHUNKS, 32)
+    # Along a row it takes a subgroup's worth of threads to read whole lines of memory. Across rows, neighbours do.
+    least = -(-chunks // MAX_KEPT_CHUNKS) if is_across else max(chunks // MAX_KEPT_CHUNKS, 32)
+    wanted = max(_THREADS_PER_UNIT * device.compute_units // max(1, typical(rows)), least)
     most = min(_MAX_ROW_THREADS, device.max_threads) // (_ROWS_PER_SECTOR if is_across else 1)
     threads = min(power_of_two_above(chunks if job.prologue else min(wanted, chunks)), most)
     if not isinstance(length, int):  # the example's length says little about later ones
