@@ -40,6 +40,10 @@ FAMILIES = {
     "group norm": (lambda x: F.group_norm(x, 8), lambda n: (image(n),)),
     "max pool": (lambda x: F.max_pool2d(x, 3, 2, 1), lambda n: (image(n),)),
     "bilinear upsampling": (lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), lambda n: (image(n // 2),)),
+    "antialiased resizing": (
+        lambda x: F.interpolate(x, scale_factor=0.3, mode="bicubic", antialias=True),
+        lambda n: (image(n),),
+    ),
     "grid sampling": (
         lambda x, grid: F.grid_sample(x, grid, align_corners=False),
         lambda n: (image(n), torch.rand(1, n // 8, n // 8, 2) * 2 - 1),

@@ -61,6 +61,12 @@ def _index_reduce(
     )
 
 
+def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = torch.nn.functional.linear(second, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result: Tensor = (halfway * first.unsqueeze(-2)).sum(-1, dtype=first.dtype)
+    return result if bias is None else result + bias
+
+
 def _resize(self: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Any:
     count = functools.reduce(lambda total, length: total * length, size, 1)
     if not self.is_contiguous() or memory_format not in (None, torch.contiguous_format) or count > self.numel():
@@ -73,6 +79,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.addbmm.default: lambda self, first, second, **scales: torch.addmm(
         self, first.transpose(0, 1).flatten(1), second.flatten(0, 1), **scales
     ),
+    aten.bilinear.default: _bilinear,
     aten.dist.default: lambda self, other, p=2: torch.linalg.vector_norm(self - other, p),
     aten.index_reduce.default: _index_reduce,
     aten.kthvalue.default: _kth_value,

@@ -291,3 +291,34 @@ def test_a_write_in_place_waits_for_readers_of_a_value_that_a_budget_stored():
         return shared.index_fill(0, at, 9.0), lazy + 1, wide[::2] + 1
 
     check(model, torch.tensor([4]), *(R(3) for _ in range(9)))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"size": (7, 150)},
+        {"size": (1, 11), "align_corners": True},
+        {"size": (90, 2), "align_corners": True},
+        {"scale_factor": (0.37, 1.01)},
+    ],
+)
+def test_antialiased_resizing(mode, how):
+    image = torch.randn(2, 3, 61, 83)
+    image[0, 0, 30, 41] = math.nan
+    check(lambda x: F.interpolate(x, mode=mode, antialias=True, **how), image)
+
+
+def test_antialiased_resizing_takes_any_picture():
+    def resize(x):
+        return F.interpolate(x, (24, 24), mode="bicubic", antialias=True)
+
+    sides = {axis: torch.export.Dim(f"side{axis}", min=2, max=4000) for axis in (2, 3)}
+    run = delegated(resize, torch.randn(1, 3, 40, 50), dynamic=(sides,))
+    for image in (torch.randn(1, 3, 24, 7), torch.randn(1, 3, 500, 333)):
+        image[0, 0, 5, 5] = math.nan
+        assert_matches(run(image), resize(image))
+
+
+def test_a_bilinear_layer():
+    check(torch.nn.Bilinear(5, 7, 3), torch.randn(2, 4, 5), torch.randn(2, 4, 7))

@@ -10,6 +10,7 @@ from vkdelegate.runtime.ops import (  # noqa: F401
     pointwise,
     pooling,
     reduction,
+    resizing,
     scattering,
     sorting,
     views,

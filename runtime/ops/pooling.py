@@ -1,10 +1,10 @@
-"""Pools, and nearest-neighbour upsampling."""
+"""Pools."""
 
 from collections.abc import Callable, Sequence
 
 from vkdelegate.runtime.graph.compute_graph import ComputeGraph, require
 from vkdelegate.runtime.graph.dtypes import FLOATS, extremes, math_dtype
-from vkdelegate.runtime.graph.expr import Expr, call, guard, in_range, lookup, number, where
+from vkdelegate.runtime.graph.expr import Expr, call, guard, in_range, number, where
 from vkdelegate.runtime.graph.index import Shape, Size, ceil_divide, flatten, maximum, minimum, product, unflatten
 from vkdelegate.runtime.graph.values import Value
 from vkdelegate.runtime.ops.common import fold, matches, per_axis
@@ -114,25 +114,3 @@ def _register_pools(count: int) -> None:
 
 for _count in (1, 2, 3):
     _register_pools(_count)
-
-
-def _nearest(place: Size, length: Size, places: Size, scale: float | None) -> Size:
-    if scale is None and places == length * (places // length):
-        scale = places // length if isinstance(places // length, int) else None  # type: ignore[assignment]
-    if scale in (1, 2, 4, 8, 16):
-        return place // int(scale or 1)
-    # PyTorch rounds in float32 here, which sometimes differs from the exact quotient.
-    ratio = (
-        number(1 / scale, "float32")
-        if scale
-        else call("preciseDivide", number(length, "float32"), number(places, "float32"))
-    )
-    source = call("minimum", (number(place, "float32") * ratio).to("int32"), number(length - 1))
-    return lookup(source, length, "Upsampling left its input.")
-
-
-@register_aten("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
-def upsample_nearest(graph: ComputeGraph, args: Args) -> Value:
-    value, shape = args.input, args.result.shape
-    scales = args.scale_factors or [None] * (value.rank - 2)
-    return graph.map(shape, lambda i: value[(*i[:2], *map(_nearest, i[2:], value.shape[2:], shape[2:], scales))])
