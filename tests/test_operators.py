@@ -320,5 +320,10 @@ def test_antialiased_resizing_takes_any_picture():
         assert_matches(run(image), resize(image))
 
 
+def test_a_short_filter_gets_one_thread_and_not_a_row_of_them():
+    run = check(lambda x: F.interpolate(x, (9, 9), mode="bicubic", antialias=True), torch.randn(1, 3, 40, 40))
+    assert kernel_names(run)[-1] == "column"
+
+
 def test_a_bilinear_layer():
     check(torch.nn.Bilinear(5, 7, 3), torch.randn(2, 4, 5), torch.randn(2, 4, 7))

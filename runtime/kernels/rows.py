@@ -26,7 +26,10 @@ _ROWS_PER_SECTOR = 8
 def row_program_kernel(job: Job) -> Kernel:
     program = job.form
     assert isinstance(program, RowProgram)
-    if program.is_fold and (_rows_are_closer(job, program) or typical(program.source.shape[-1]) <= 16):
+    *outer, along = job.storages.fusion.strides(program.source)
+    # No stride shows along an axis that is read at looked-up positions.
+    is_short = typical(program.source.shape[-1]) <= (16 if along else MAX_WINDOW)
+    if program.is_fold and (is_short or _rows_are_closer(job, program) or (not along and 1 in outer)):
         return _column_kernel(job, program)
     return _row_kernel(job, program)
 
