@@ -5,6 +5,7 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -71,6 +72,7 @@ def main() -> None:
     parser.set_defaults(tune=True, weights=["fp16"], kernels=6)
     options, start, rows, outcomes = parser.parse_args(), time.monotonic(), [], {}
     limit = options.minutes * 60 - CLOSING_SECONDS
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     alarm = threading.Timer(limit, _thread.interrupt_main)
     alarm.daemon = True
     alarm.start()

@@ -141,6 +141,7 @@ def test_device_loss_raises(monkeypatch):
 
 
 def test_ctrl_c_interrupts_a_wait_and_the_next_call_is_right(monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     run, x = check(lambda x: x @ x, R(64, 64)), R(64, 64)
     with monkeypatch.context() as patch:
         patch.setattr(commands, "_lib", Patched(vkWaitForFences=lambda *_: vk.VK_TIMEOUT))
