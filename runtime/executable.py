@@ -155,9 +155,8 @@ class Executable:
     def last_call(self) -> tuple[list[Array], Mapping[str, int]]:
         """Copies of its inputs, and its sizes."""
         slices = zip(*(recording.inputs for recording in self.last), strict=True)
-        return [np.concatenate(parts) if self.slices > 1 else parts[0].copy() for parts in slices], self.last[
-            0
-        ].plan.symbols
+        inputs = [np.concatenate(parts) if self.slices > 1 else parts[0].copy() for parts in slices]
+        return inputs, self.last[0].plan.symbols
 
     def reset(self) -> None:
         self.settle()

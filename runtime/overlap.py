@@ -13,7 +13,7 @@ from vkdelegate.runtime.kernels.tuned import recall, remember
 from vkdelegate.shaders.errors import UnsupportedError
 
 _COUNTS = (2, 4, 8)
-LEAST_SLICE_BYTES = 2 << 20
+_LEAST_SLICE_BYTES = 2 << 20
 # From an H100, each rounded against slicing: the host's copies, what a kernel and a submit cost once more for each
 # slice, and the rates of one compute unit.
 _COPY_BYTES_PER_SECOND = 16e9
@@ -40,7 +40,7 @@ def _problem(graph: ComputeGraph) -> object:
 
 
 def counts_worth_trying(graph: ComputeGraph) -> list[int]:
-    return [count for count in _COUNTS if _copied_bytes(graph) >= count * LEAST_SLICE_BYTES]
+    return [count for count in _COUNTS if _copied_bytes(graph) >= count * _LEAST_SLICE_BYTES]
 
 
 def _estimated_counts(graph: ComputeGraph, device: Capabilities) -> list[int]:

@@ -27,11 +27,12 @@ def row_program_kernel(job: Job) -> Kernel:
     program = job.form
     assert isinstance(program, RowProgram)
     *outer, along = job.storages.fusion.strides(program.source)
+    rows_are_closer = 0 < min(filter(None, outer), default=0) < along
     # No stride shows along an axis that is read at looked-up positions.
     is_short = typical(program.source.shape[-1]) <= (16 if along else MAX_WINDOW)
-    if program.is_fold and (is_short or _rows_are_closer(job, program) or (not along and 1 in outer)):
+    if program.is_fold and (is_short or rows_are_closer or (not along and 1 in outer)):
         return _column_kernel(job, program)
-    return _row_kernel(job, program)
+    return _row_kernel(job, program, is_across=rows_are_closer and not program.per_element)
 
 
 def takes_window(job: Job) -> bool:
@@ -45,14 +46,8 @@ def takes_window(job: Job) -> bool:
     )
 
 
-def _rows_are_closer(job: Job, program: RowProgram) -> bool:
-    *outer, along = job.storages.fusion.strides(program.source)
-    return 0 < min(filter(None, outer), default=0) < along
-
-
-def _share_rows(job: Job, program: RowProgram, rows: Size) -> RowSharing:
+def _share_rows(job: Job, program: RowProgram, rows: Size, *, is_across: bool) -> RowSharing:
     device, length = job.device, program.source.shape[-1]
-    is_across = not program.per_element and _rows_are_closer(job, program)
     width = 1 if is_across else vector_width(length)
     chunks = max(1, typical(length) // width)
     # Along a row it takes a subgroup's worth of threads to read whole lines of memory. Across rows, neighbours do.
@@ -66,10 +61,11 @@ def _share_rows(job: Job, program: RowProgram, rows: Size) -> RowSharing:
     return RowSharing(length, width, threads, spacing)
 
 
-def _row_kernel(job: Job, program: RowProgram) -> Kernel:
+def _row_kernel(job: Job, program: RowProgram, *, is_across: bool) -> Kernel:
+    """When `is_across`, neighbouring threads take neighbouring rows."""
     source, writer, row_shape = program.source, KernelWriter(job), program.source.shape[:-1]
     rows, order = product(row_shape), [axis for axis in job.storages.fusion.order[program] if axis < len(row_shape)]
-    sharing = _share_rows(job, program, rows)
+    sharing = _share_rows(job, program, rows, is_across=is_across)
     threads = max(sharing.threads * sharing.spacing, default_threads(job.device))
     groups = ceil_divide(rows, threads // sharing.threads)
 
@@ -97,8 +93,8 @@ def _row_kernel(job: Job, program: RowProgram) -> Kernel:
     else:
         results = product(program.shape[len(row_shape) :])
         with writer.function("void writeRow(int row, Statistics statistics)", typical(results)) as function:
-            index = (*row_index, function.lane)
-            job.write(function, index[: program.rank], [program.fill(program.result, index)], in_rows)
+            place = (*row_index, function.lane)
+            job.write(function, place[: program.rank], [program.fill(program.result, place)], in_rows)
     return writer.finish("row", "row.slang", threads=threads, groups=groups, constants=constants, uses_subgroups=True)
 
 
